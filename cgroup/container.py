@@ -27,7 +27,7 @@ def hand_down_controllers(folder: str) -> None:
                 write_file(f"{folder}/cgroup.subtree_control", f"+{name}")
 
 
-class Container(Cgroup):
+class OwnCgroup(Cgroup):
     @classmethod
     def make(cls, path: str) -> Self:
         os.mkdir(path, 0o755)
@@ -37,8 +37,8 @@ class Container(Cgroup):
             os.rmdir(path)
             raise
 
-    def make_child(self, name: str) -> "Container":
-        return Container.make(f"{self.path}/{name}")
+    def make_child(self, name: str) -> "OwnCgroup":
+        return OwnCgroup.make(f"{self.path}/{name}")
 
     def write(self, name: str, value: object) -> None:
         write_file(name, value, self.fd)

@@ -1,12 +1,12 @@
 """Limits that the kernel's controllers enforce."""
 
-from jobacct.cgroup.container import Container
+from jobacct.cgroup.container import OwnCgroup
 from jobacct.cgroup.group import CgroupError
 
 _CPU_PERIOD_USEC = 100_000
 
 
-def _set(container: Container, name: str, value: object, option: str) -> None:
+def _set(container: OwnCgroup, name: str, value: object, option: str) -> None:
     if not container.has(name):
         raise CgroupError(
             f"{option} cannot be enforced: the cgroup has no {name}; drop the option, or see 'jobacct doctor'"
@@ -17,17 +17,17 @@ def _set(container: Container, name: str, value: object, option: str) -> None:
         raise CgroupError(f"the kernel refused {option} ({name} = {value}): {error.strerror}; change it") from error
 
 
-def limit_memory(container: Container, size: int | None) -> None:
+def limit_memory(container: OwnCgroup, size: int | None) -> None:
     _set(container, "memory.max", size or "max", "--mem")
 
 
-def limit_swap(container: Container, size: int | None) -> None:
+def limit_swap(container: OwnCgroup, size: int | None) -> None:
     _set(container, "memory.swap.max", "max" if size is None else size, "--swap")
 
 
-def limit_cpus(container: Container, cpus: float) -> None:
+def limit_cpus(container: OwnCgroup, cpus: float) -> None:
     _set(container, "cpu.max", f"{round(cpus * _CPU_PERIOD_USEC)} {_CPU_PERIOD_USEC}", "--cpus")
 
 
-def limit_pids(container: Container, count: int) -> None:
+def limit_pids(container: OwnCgroup, count: int) -> None:
     _set(container, "pids.max", count, "--pids")

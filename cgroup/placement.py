@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 
 from jobacct.cgroup import systemd
-from jobacct.cgroup.container import CONTROLLERS, Container, hand_down_controllers
+from jobacct.cgroup.container import CONTROLLERS, OwnCgroup, hand_down_controllers
 from jobacct.cgroup.group import Cgroup, CgroupError, write_file
 from jobacct.cgroup.hierarchy import Hierarchy
 
@@ -30,7 +30,7 @@ def _new_lock() -> None:
 os.register_at_fork(after_in_child=_new_lock)
 
 
-def make_step(hierarchy: Hierarchy, job: str, step: str, about_to_make: Callable[[str], None]) -> Container:
+def make_step(hierarchy: Hierarchy, job: str, step: str, about_to_make: Callable[[str], None]) -> OwnCgroup:
     """Raises FileExistsError if the step is there already. `about_to_make` gets the path before anything is made."""
     with _moving:
         own = _own_folder(hierarchy)
@@ -63,7 +63,7 @@ def _own_folder(hierarchy: Hierarchy) -> str:
     return own
 
 
-def _make_with_parents(own: str, path: str) -> Container:
+def _make_with_parents(own: str, path: str) -> OwnCgroup:
     job_folder = os.path.dirname(path)
     tries = 100
     while True:
@@ -72,7 +72,7 @@ def _make_with_parents(own: str, path: str) -> Container:
             if _vacate(own):
                 hand_down_controllers(own)
             _ensure(job_folder)
-            container = Container.make(path)
+            container = OwnCgroup.make(path)
             break
         except OSError as error:  # another step's collector has just removed an empty parent
             tries -= 1

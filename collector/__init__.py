@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from jobacct.collector.core.errors import CommandError, InputError, JobacctError, UnavailableError
     from jobacct.collector.core.record import Oom, StepRecord, Usage
-    from jobacct.collector.gather.gather import Gather
     from jobacct.collector.launch.api import run
+    from jobacct.collector.launch.gather import Gather
 
 __all__ = [
     "CommandError",
@@ -25,7 +25,7 @@ __all__ = [
 _HOMES = {
     "core.errors": ("CommandError", "InputError", "JobacctError", "UnavailableError"),
     "core.record": ("Oom", "StepRecord", "Usage"),
-    "gather.gather": ("Gather",),
+    "launch.gather": ("Gather",),
     "launch.api": ("run",),
 }
 

@@ -13,12 +13,12 @@ from jobacct.collector.config import add_options, load_settings
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.record import Exit
 from jobacct.collector.core.units import parse_duration
-from jobacct.collector.gather.plan import Plan, new_job_id
-from jobacct.collector.gather.session import Session
-from jobacct.collector.gather.step import check_pid
-from jobacct.collector.gather.supervisor import Supervisor
 from jobacct.collector.host import procfs
 from jobacct.collector.launch.signals import give_up
+from jobacct.collector.step.measurement import check_pid
+from jobacct.collector.step.plan import Plan, new_job_id
+from jobacct.collector.step.running import Supervisor
+from jobacct.collector.step.session import Session
 from jobacct.collector.trackers import procstat
 
 EXAMPLE = """
@@ -53,7 +53,7 @@ def _owner(args: argparse.Namespace) -> int:
 
 def _follow(session: Session, args: argparse.Namespace) -> Callable[[], bool]:
     """Begin, and return a test of whether the target still runs."""
-    step, cgroup = session.step, session.step.housing.cgroup
+    step, cgroup = session.step, session.step.cgroups.cgroup
     if cgroup is None:
         session.begin()
         step.note("CPU time and I/O include what the living processes had used before we came")

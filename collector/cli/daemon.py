@@ -67,7 +67,7 @@ def main(args: argparse.Namespace) -> int:
         raise UnavailableError("the node service needs root; without it, use 'srun jobacct run -- COMMAND'")
     folder = _slice_folder(args.slice)
     from jobacct.collector.service.daemon import Service
-    from jobacct.collector.service.followed import check_tracker
+    from jobacct.collector.service.slurm_step import check_tracker
 
     check_tracker(settings)
     (handler := logging.StreamHandler()).setFormatter(_Formatter())

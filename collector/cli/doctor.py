@@ -5,7 +5,7 @@ import json
 
 from jobacct.collector.config import add_options, load_settings
 from jobacct.collector.core.text import printable
-from jobacct.collector.launch.checkup import check_host
+from jobacct.collector.launch.doctor import check_host
 
 EXAMPLE = "sudo jobacct doctor"
 

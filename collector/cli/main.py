@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from jobacct.collector.core.errors import InputError, JobacctError
 from jobacct.collector.core.text import printable
-from jobacct.collector.gather.recovery import recover_orphans
+from jobacct.collector.step.recovery import recover_orphans
 
 # Each module of this package that is named here has EXAMPLE, add_arguments(parser) and main(args) -> status.
 COMMANDS = {

@@ -87,7 +87,7 @@ def main(args: argparse.Namespace) -> int:
         launcher, record = launch(request, outputs.observers)
         written = outputs.write(record, with_summary=launcher.failure is None)
     if settings.spool and settings.history:
-        from jobacct.collector.history.outbox import Outbox
+        from jobacct.collector.history.sender import Outbox
 
         if problem := Outbox(settings).send_now(record):
             tell(f"jobacct: {printable(problem)}\n")

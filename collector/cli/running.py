@@ -9,8 +9,8 @@ from jobacct.collector.core.errors import InputError, JobacctError
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.text import printable
 from jobacct.collector.core.units import parse_job_step
-from jobacct.collector.live.claim import Claim
-from jobacct.collector.live.client import LiveStep, NoCollectorError, NotYoursError, ask, live_steps
+from jobacct.collector.step.control_client import LiveStep, NoCollectorError, NotYoursError, ask, live_steps
+from jobacct.collector.step.lock_file import LockFile
 
 _TRIES = 10
 
@@ -44,12 +44,12 @@ def _ask_or_act(step: LiveStep, request: str) -> StepRecord:
         try:
             return ask(step, request)
         except NoCollectorError:
-            if claim := Claim.of_orphan(step.claim_path):
+            if claim := LockFile.of_orphan(step.claim_path):
                 break
             if not tries_left or not os.path.lexists(step.claim_path):
                 raise
             time.sleep(0.02)  # every jobacct command locks an orphan's claim for a moment, to see if it has ended
-    from jobacct.collector.gather.orphan import Orphan
+    from jobacct.collector.step.orphan import Orphan
 
     assert claim
     with contextlib.closing(Orphan(claim)) as orphan:

@@ -11,7 +11,7 @@ from jobacct.collector.core.errors import InputError
 SYSTEM_FILE = "/etc/jobacct/jobacct.toml"
 
 
-class Entry(NamedTuple):
+class Assignment(NamedTuple):
     """A value not yet parsed, and where it stands."""
 
     key: str
@@ -24,7 +24,7 @@ def load_settings(flags: Mapping[str, object]) -> Settings:
 
     `flags["config"]` names the TOML file. Raises InputError, naming the flag, or the file and the key.
     """
-    entries = [Entry(key, flags[key], flag_name(key)) for key in OPTIONS if flags.get(key) is not None]
+    entries = [Assignment(key, flags[key], flag_name(key)) for key in OPTIONS if flags.get(key) is not None]
     if (path := _file_to_read(flags)) is not None:
         from jobacct.collector.config.toml_file import read_toml
 
@@ -48,7 +48,7 @@ def _file_to_read(flags: Mapping[str, object]) -> str | None:
     return SYSTEM_FILE if os.path.lexists(SYSTEM_FILE) and not closed else None
 
 
-def _parse(entries: list[Entry]) -> Settings:
+def _parse(entries: list[Assignment]) -> Settings:
     settings = Settings()
     for key, value, origin in entries:
         try:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jobacct.collector.config import values
-from jobacct.collector.config.load import Entry
+from jobacct.collector.config.load import Assignment
 from jobacct.collector.config.text_file import read_text
 from jobacct.collector.core.errors import InputError
 
@@ -27,7 +27,7 @@ class _Value(NamedTuple):
 _Pairs = dict[str, _Value]  # by lower-case key
 
 
-def read_slurm(path: str) -> list[Entry]:
+def read_slurm(path: str) -> list[Assignment]:
     """`path` is slurm.conf or its folder. The other two files are read if they are beside it."""
     if os.path.isdir(path):
         path = os.path.join(path, "slurm.conf")
@@ -87,18 +87,18 @@ def _expand(pattern: str) -> list[str]:
     return sorted(glob(pattern))
 
 
-def _renamed(pairs: _Pairs, **slurm_keys: str) -> Iterator[Entry]:
+def _renamed(pairs: _Pairs, **slurm_keys: str) -> Iterator[Assignment]:
     for key, slurm_key in slurm_keys.items():
         if value := pairs.get(slurm_key.lower()):
-            yield Entry(key, *value)
+            yield Assignment(key, *value)
 
 
-def _energy_period(period: str, origin: str) -> Iterator[Entry]:
+def _energy_period(period: str, origin: str) -> Iterator[Assignment]:
     if period.strip("0"):  # to Slurm 0 is "off", but the meter must run whatever is asked
-        yield Entry("freq", f"energy={period}", origin)
+        yield Assignment("freq", f"energy={period}", origin)
 
 
-def _from_slurm_conf(pairs: _Pairs) -> Iterator[Entry]:
+def _from_slurm_conf(pairs: _Pairs) -> Iterator[Assignment]:
     yield from _renamed(pairs, vsize_factor="VSizeFactor", grace="KillWait")
     if value := pairs.get("acctgathernodefreq"):
         yield from _energy_period(*value)
@@ -108,21 +108,21 @@ def _from_slurm_conf(pairs: _Pairs) -> Iterator[Entry]:
             if kind == "energy":
                 yield from _energy_period(period, value.origin)
             elif kind not in ("network", "filesystem"):
-                yield Entry("freq", word, value.origin)
+                yield Assignment("freq", word, value.origin)
     if value := pairs.get("jobacctgatherparams"):
         measures = {_MEASURES[word] for word in value.words() if word in _MEASURES}
         if len(measures) > 1:
             raise InputError(f"{value.origin}: UsePss and NoShared exclude each other; remove one")
-        yield from (Entry("proc_memory", measure, value.origin) for measure in measures)
+        yield from (Assignment("proc_memory", measure, value.origin) for measure in measures)
     if (value := pairs.get("taskpluginparam")) and "oomkillstep" in value.words():
-        yield Entry("oom_kill_step", True, value.origin)
+        yield Assignment("oom_kill_step", True, value.origin)
     if value := pairs.get("acctgatherenergytype"):
         plugins = [word.removeprefix("acct_gather_energy/") for word in value.words()]
         for plugin in plugins:
             if plugin not in (*_ENERGY_PLUGINS, "gpu", "rsmi", "xcc"):
                 raise InputError(f"{value.origin}: {plugin!r} is not one of Slurm's energy plugins")
         source = next((_ENERGY_PLUGINS[plugin] for plugin in plugins if plugin in _ENERGY_PLUGINS), "auto")
-        yield Entry("energy", source, value.origin)
+        yield Assignment("energy", source, value.origin)
 
 
 def _is_on(pairs: _Pairs, slurm_key: str) -> bool:
@@ -133,19 +133,19 @@ def _is_on(pairs: _Pairs, slurm_key: str) -> bool:
         raise InputError(f"{value.origin}: {value.text!r} is not yes or no") from None
 
 
-def _from_cgroup_conf(pairs: _Pairs) -> Iterator[Entry]:
+def _from_cgroup_conf(pairs: _Pairs) -> Iterator[Assignment]:
     ram, swap = _is_on(pairs, "ConstrainRAMSpace"), _is_on(pairs, "ConstrainSwapSpace")
     if ram:
         yield from _renamed(pairs, mem_percent="AllowedRAMSpace")
     if ram or swap:
-        yield Entry("mem_min", "30M", pairs["constrainramspace" if ram else "constrainswapspace"].origin)
+        yield Assignment("mem_min", "30M", pairs["constrainramspace" if ram else "constrainswapspace"].origin)
         yield from _renamed(pairs, mem_min="MinRAMSpace", mem_max_percent="MaxRAMPercent")
     if swap:
-        yield Entry("swap_percent", 0, pairs["constrainswapspace"].origin)
+        yield Assignment("swap_percent", 0, pairs["constrainswapspace"].origin)
         yield from _renamed(pairs, swap_percent="AllowedSwapSpace")
 
 
-def _from_acct_gather_conf(pairs: _Pairs, uses_ipmi: bool) -> Iterator[Entry]:
+def _from_acct_gather_conf(pairs: _Pairs, uses_ipmi: bool) -> Iterator[Assignment]:
     yield from _renamed(pairs, ipmi_user="EnergyIPMIUsername", ipmi_password="EnergyIPMIPassword")
     yield from _renamed(pairs, energy_timeout="EnergyIPMITimeout")
     if uses_ipmi and (value := pairs.get("energyipmifrequency")):
@@ -154,4 +154,4 @@ def _from_acct_gather_conf(pairs: _Pairs, uses_ipmi: bool) -> Iterator[Entry]:
         labels = {label.strip().lower(): ids for label, _, ids in (p.partition("=") for p in value.text.split(";"))}
         if "node" not in labels:
             raise InputError(f"{value.origin}: the Node label is missing; write, for example, Node=16,19")
-        yield Entry("ipmi_sensors", labels["node"], value.origin)
+        yield Assignment("ipmi_sensors", labels["node"], value.origin)

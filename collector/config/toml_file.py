@@ -4,19 +4,19 @@ import os
 import tomllib
 
 from jobacct.collector.config import values
-from jobacct.collector.config.load import Entry
+from jobacct.collector.config.load import Assignment
 from jobacct.collector.config.settings import OPTIONS
 from jobacct.collector.config.text_file import read_text
 from jobacct.collector.core.errors import InputError
 
 
-def read_toml(path: str) -> list[Entry]:
+def read_toml(path: str) -> list[Assignment]:
     text = read_text(path, 1)
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f'{path} is not valid TOML: {error}; write lines such as mem = "4G"') from None
-    entries: dict[str, Entry] = {}
+    entries: dict[str, Assignment] = {}
     for spelling, value in table.items():
         key = spelling.replace("-", "_")
         if key not in OPTIONS or (isinstance(value, dict) and key != "freq"):
@@ -25,7 +25,7 @@ def read_toml(path: str) -> list[Entry]:
             raise InputError(f"{path}: {key} is set twice; remove one")
         if OPTIONS[key].parse is values.path and isinstance(value, str) and value:
             value = os.path.join(os.path.dirname(path), os.path.expanduser(value))  # not from the job's folder
-        entries[key] = Entry(key, value, f"{path}: {key}")
+        entries[key] = Assignment(key, value, f"{path}: {key}")
     return list(entries.values())
 
 

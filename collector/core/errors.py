@@ -2,9 +2,16 @@
 
 
 class JobacctError(Exception):
-    """A failure of jobacct's own. The command line prints it and exits with `exit_status`."""
+    """A failure of jobacct's own. The command line prints it and exits with `exit_status`.
+
+    Give the fix apart from the cause wherever a caller may show only one of them.
+    """
 
     exit_status = 125
+
+    def __init__(self, cause: str, fix: str | None = None) -> None:
+        super().__init__(f"{cause}; {fix}" if fix else cause)
+        self.cause, self.fix = cause, fix
 
 
 class InputError(JobacctError, ValueError):
@@ -21,3 +28,7 @@ class CommandError(JobacctError):
     def __init__(self, message: str, exit_status: int) -> None:
         super().__init__(message)
         self.exit_status = exit_status
+
+
+def describe_fault(error: Exception) -> str:
+    return str(error) if isinstance(error, JobacctError) else f"{type(error).__name__}: {error}"

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.energy.source import DeniedError, NoSensorError, Source
-from jobacct.collector.energy.step import sysfs
 from jobacct.collector.energy.sysfs_sources import Hwmon, PmCounters, Rapl
+from jobacct.collector.host.folders import sysfs
 
 BUILT_IN = ("pm_counters", "rapl", "hwmon", "ipmi")
 # Reading these takes microseconds and cannot hang. An ACPI meter is often a BMC in disguise.

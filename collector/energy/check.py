@@ -32,7 +32,7 @@ def check_sources(settings: Settings) -> list[SourceCheck]:
         try:
             checks.append(SourceCheck(name, True, is_chosen, _try(probe(name, settings), settings)))
         except NoSensorError as error:
-            checks.append(SourceCheck(name, False, is_chosen, error.reason, error.fix))
+            checks.append(SourceCheck(name, False, is_chosen, error.cause, error.fix))
     return checks
 
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import JobacctError
+from jobacct.collector.energy.attribution import Attribution, CpuTimes, Share
 from jobacct.collector.energy.catalog import Choice
-from jobacct.collector.energy.ledger import Account, CpuTimes, Ledger
-from jobacct.collector.energy.shared import BusyError, SharedLedger
+from jobacct.collector.energy.shared import BusyError, SharedAttribution
 from jobacct.collector.energy.source import BadReadingError, read_words
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def _cgroup_cpu_s(folder: str) -> float | None:
         return None
 
 
-def _cpu_times(ledger: Ledger, keys: Iterable[str]) -> CpuTimes:
+def _cpu_times(ledger: Attribution, keys: Iterable[str]) -> CpuTimes:
     user, nice, system, _, _, irq, softirq = map(int, read_words("/proc/stat")[1:8])
     readings = {key: _cgroup_cpu_s(folder) for key in keys if (folder := ledger.accounts[key].cgroup)}
     return CpuTimes(
@@ -61,7 +61,7 @@ class Sampler:
         self._running = False
         self._joined = False
         self._missing = True  # from the ledger
-        self._last: tuple[Ledger, Account] | None = None
+        self._last: tuple[Attribution, Share] | None = None
         self._unchanged: tuple[object, float] = None, 0.0  # the ledger that we last saved, and when a sample is due
 
     def start(self, passive: bool = False) -> None:
@@ -70,9 +70,9 @@ class Sampler:
         cpu_s = _cgroup_cpu_s(self._cgroup) if self._cgroup else None
         cgroup = None if cpu_s is None else self._cgroup
         self._started = time.monotonic()
-        self._account = Account(self._started, self._interval, cgroup, cpu_s or 0.0)
+        self._account = Share(self._started, self._interval, cgroup, cpu_s or 0.0)
         with self._guard, self._noting_faults(), contextlib.ExitStack() as undo:
-            self._shared = SharedLedger(self._choice.name, self._choice.identity)
+            self._shared = SharedAttribution(self._choice.name, self._choice.identity)
             undo.callback(self._shared.close)
             self._wake = os.eventfd(0)
             undo.callback(os.close, self._wake)
@@ -90,7 +90,7 @@ class Sampler:
                 with self._ledger() as ledger:
                     self._sample(ledger, ledger.accounts)
 
-    def view(self, extended: bool = True) -> tuple[Ledger, Account] | None:
+    def view(self, extended: bool = True) -> tuple[Attribution, Share] | None:
         """A private copy of the books: up to this moment, or only to the last sample. It takes no lock on the node."""
         with self._guard, self._noting_faults():
             if not self._running:
@@ -116,7 +116,7 @@ class Sampler:
             self._running, key = False, self._shared.key
             with contextlib.suppress(*_FAULTS), self._ledger() as ledger:
                 self._sample(ledger, ledger.accounts)
-                copy = Ledger.from_dict(ledger.to_dict())
+                copy = Attribution.from_dict(ledger.to_dict())
                 self._extend(copy)
                 self._last = (copy, copy.accounts[key])
                 ledger.close_account(key, copy.accounts[key])
@@ -131,7 +131,7 @@ class Sampler:
             self.fault = str(error)
 
     @contextlib.contextmanager
-    def _ledger(self) -> Iterator[Ledger]:
+    def _ledger(self) -> Iterator[Attribution]:
         """The books, locked, with this meter in them and the dead taken out; saved afterwards."""
         shared = self._shared
         with shared.mutex():
@@ -139,7 +139,7 @@ class Sampler:
             if ledger:
                 ledger.accounts = {key: account for key, account in ledger.accounts.items() if shared.is_alive(key)}
             if not ledger or not ledger.accounts:
-                ledger = Ledger(self._choice.name, time.monotonic(), self._settings.energy_idle_watts)
+                ledger = Attribution(self._choice.name, time.monotonic(), self._settings.energy_idle_watts)
                 ledger.busy_s = _cpu_times(ledger, ()).busy_s
             if shared.key not in ledger.accounts:
                 self._join(ledger)
@@ -148,7 +148,7 @@ class Sampler:
             self._unchanged = shared.stamp(), ledger.time + ledger.interval()
             self._missing = False
 
-    def _join(self, ledger: Ledger) -> None:
+    def _join(self, ledger: Attribution) -> None:
         self._sample(ledger, ledger.accounts)
         account, now = self._account, ledger.time if self._choice.quick and not ledger.problem else time.monotonic()
         if self._joined or self.fault:  # late, or the ledger was lost: the time since is a gap
@@ -157,7 +157,7 @@ class Sampler:
         ledger.accounts[self._shared.key] = replace(account, since=now)
         self._joined = True
 
-    def _sample(self, ledger: Ledger, keys: Iterable[str]) -> None:
+    def _sample(self, ledger: Attribution, keys: Iterable[str]) -> None:
         """Counters must be read after the ledger is loaded, or an older value would pass for a wrap."""
         if not self._choice.quick:
             return
@@ -170,14 +170,14 @@ class Sampler:
             ledger.add_counters(time.monotonic(), sample.counters or {}, cpu)
             self._name(ledger, sample.detail)
 
-    def _name(self, ledger: Ledger, detail: str) -> None:
+    def _name(self, ledger: Attribution, detail: str) -> None:
         ledger.source = f"{self._choice.name}:{detail}".removesuffix(":")
 
-    def _extend(self, ledger: Ledger) -> None:
+    def _extend(self, ledger: Attribution) -> None:
         if not self._choice.quick or ledger.problem:
             ledger.extend(time.monotonic(), _cpu_times(ledger, [self._shared.key]))
 
-    def _book_reply(self, ledger: Ledger, reply: dict[str, Any]) -> None:
+    def _book_reply(self, ledger: Attribution, reply: dict[str, Any]) -> None:
         cpu = _cpu_times(ledger, ledger.accounts)
         if "error" in reply:
             ledger.add_failure(time.monotonic(), reply["error"], cpu)
@@ -228,7 +228,7 @@ class Sampler:
 
         return Reader(self._choice.name, self._settings)
 
-    def _take_turn(self, reply: dict[str, Any] | None) -> tuple[Ledger | None, float]:
+    def _take_turn(self, reply: dict[str, Any] | None) -> tuple[Attribution | None, float]:
         """The books, if this meter is the sampler, and when to look again."""
         if not self._missing and (until := self._shared.leased_until()) > time.monotonic():
             if not self._choice.quick:  # the holder may leave early, and power that nobody samples is lost

@@ -15,7 +15,7 @@ import struct
 import time
 from collections.abc import Iterator
 
-from jobacct.collector.energy.ledger import Ledger
+from jobacct.collector.energy.attribution import Attribution
 from jobacct.collector.host.folders import make_own_dir, runtime_dir
 
 _VERSION = 1
@@ -30,7 +30,7 @@ class BusyError(Exception):
     """Another collector has the mutex and keeps it: it is stopped, or starved."""
 
 
-class SharedLedger:
+class SharedAttribution:
     def __init__(self, name: str, identity: str) -> None:
         # Private: fine-grained power readings leak secrets, which is why the kernel keeps RAPL from users.
         folder = make_own_dir(os.path.join(make_own_dir(runtime_dir()), "energy"), 0o700)
@@ -74,10 +74,10 @@ class SharedLedger:
         finally:
             self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0)
 
-    def load(self) -> Ledger | None:
+    def load(self) -> Attribution | None:
         try:
             with open(f"{self._base}.json", "rb") as file:
-                return Ledger.from_dict(json.load(file))
+                return Attribution.from_dict(json.load(file))
         except (FileNotFoundError, ValueError, TypeError, KeyError):  # a crash of the node can leave it torn
             return None
 
@@ -89,7 +89,7 @@ class SharedLedger:
             return None
         return info.st_ino, info.st_mtime_ns, info.st_size
 
-    def save(self, ledger: Ledger) -> None:
+    def save(self, ledger: Attribution) -> None:
         if not ledger.accounts:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self._base}.json")

@@ -30,9 +30,7 @@ class Source(Protocol):
 
 
 class NoSensorError(UnavailableError):
-    def __init__(self, reason: str, fix: str) -> None:
-        super().__init__(f"{reason}; {fix}")
-        self.reason, self.fix = reason, fix
+    """The source cannot work on this host."""
 
 
 class DeniedError(NoSensorError):

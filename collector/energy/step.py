@@ -5,17 +5,14 @@ from typing import TYPE_CHECKING
 
 from jobacct.collector.config import Settings
 from jobacct.collector.core.record import Energy
+from jobacct.collector.host.folders import sysfs
 
 if TYPE_CHECKING:
+    from jobacct.collector.energy.attribution import Share
     from jobacct.collector.energy.catalog import Choice
-    from jobacct.collector.energy.ledger import Account
     from jobacct.collector.energy.sampler import Sampler
 
 _SENSOR_FOLDERS = ("class/powercap", "class/hwmon", "class/ipmi", "cray/pm_counters")
-
-
-def sysfs(*parts: str) -> str:
-    return os.path.join(os.path.abspath(os.environ.get("JOBACCT_SYSFS") or "/sys"), *parts)
 
 
 def _may_have_sensor(settings: Settings) -> bool:
@@ -41,7 +38,7 @@ class StepMeter:
         self._choice: Choice | None = None
         self._sampler: Sampler | None = None
         self._energy = Energy()
-        self._account: Account | None = None
+        self._account: Share | None = None
         self._pushed = (0.0, 0.0, 0.0, 0.0)  # at the last read: CPU seconds, pool_j, pool_cpu_s, joules billed
         if _may_have_sensor(settings):
             from jobacct.collector.energy.catalog import choose
@@ -72,7 +69,7 @@ class StepMeter:
                     self._energy.model = ledger.model
         return self._energy
 
-    def _share_by_push(self, account: "Account", cpu_s: float | None) -> float | None:
+    def _share_by_push(self, account: "Share", cpu_s: float | None) -> float | None:
         """Bill the CPU time since the last read at the mean price since then."""
         earlier_cpu_s, pool_j, pool_cpu_s, joules = self._pushed
         if cpu_s is None:

@@ -13,7 +13,7 @@ from jobacct.collector.energy.source import (
     read_number,
     read_words,
 )
-from jobacct.collector.energy.step import sysfs
+from jobacct.collector.host.folders import sysfs
 
 
 def _entries(folder: str) -> list[str]:

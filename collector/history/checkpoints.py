@@ -2,8 +2,8 @@
 
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.database import Selection
+from jobacct.collector.history.journal import step_name
 from jobacct.collector.history.places import place_to_write
-from jobacct.collector.history.spool import step_name
 from jobacct.collector.history.store import Store
 from jobacct.collector.history.writer import HistoryWriter
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jobacct.collector.core.errors import UnavailableError
-from jobacct.collector.history.spool import to_json
+from jobacct.collector.history.journal import to_json
 
 # MIGRATIONS[n] takes a database from version n (PRAGMA user_version) to n + 1. Append; never edit. Readers without
 # the right to write cannot migrate, so a migration must leave the queries below working on older versions.

@@ -11,8 +11,8 @@ from jobacct.collector.core.merge import merge_records
 from jobacct.collector.core.nesting import is_slurms, runs_inside
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.database import Selection
+from jobacct.collector.history.journal import LIVE_STATES
 from jobacct.collector.history.places import Place
-from jobacct.collector.history.spool import LIVE_STATES
 
 _ALLOCATION_STEPS = ("batch", "extern")
 # A step's nodes start within this time of each other's runs, their clocks' errors included.
@@ -53,7 +53,7 @@ def known(fold: Callable[[list[Any]], Any], values: Iterable[Any]) -> Any:
 
 
 @dataclass
-class Step:
+class JobStep:
     name: str
     parts: list[Stored] = field(default_factory=list)
 
@@ -80,7 +80,7 @@ class Job:
     """One run of a job id."""
 
     id: str
-    steps: dict[str, Step] = field(default_factory=dict)  # in order of their start
+    steps: dict[str, JobStep] = field(default_factory=dict)  # in order of their start
 
     @property
     def parts(self) -> list[Stored]:
@@ -152,5 +152,5 @@ def group_jobs(stored: Iterable[Stored]) -> list[Job]:
         if job is None or (record.step in job.steps and not job.steps[record.step].takes(record)):
             job = latest[key] = Job(record.job)
             jobs.append(job)
-        job.steps.setdefault(record.step, Step(record.step)).parts.append(part)
+        job.steps.setdefault(record.step, JobStep(record.step)).parts.append(part)
     return jobs

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from jobacct.collector.core.errors import InputError, JobacctError
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.history import spool
+from jobacct.collector.history import journal as spool
 from jobacct.collector.history.database import Database, Selection, is_damage, span
 from jobacct.collector.history.places import DATABASE, Place
 from jobacct.collector.host import procfs

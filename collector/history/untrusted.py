@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from jobacct.collector.core.errors import UnavailableError
-from jobacct.collector.history.spool import to_json
+from jobacct.collector.history.journal import to_json
 
 DEADLINE_S = 20.0
 _REAPING_S = 1.0

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from jobacct.collector.core.errors import JobacctError, UnavailableError
 from jobacct.collector.core.observer import Observer
 from jobacct.collector.core.record import Process, StepRecord
-from jobacct.collector.history import spool
+from jobacct.collector.history import journal as spool
 from jobacct.collector.history.offspring import Offspring, Row
 from jobacct.collector.history.places import place_to_write
 from jobacct.collector.history.series import Point, Series

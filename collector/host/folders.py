@@ -1,4 +1,4 @@
-"""Where jobacct keeps its state."""
+"""Where jobacct keeps its state, and where it finds sysfs."""
 
 import os
 import stat
@@ -35,6 +35,10 @@ def runtime_dir(uid: int | None = None) -> str:
     return f"/tmp/jobacct-{uid}" if uid else SYSTEM_RUNTIME
 
 
+def sysfs(*parts: str) -> str:
+    return os.path.join(os.path.abspath(os.environ.get("JOBACCT_SYSFS") or "/sys"), *parts)
+
+
 def make_own_dir(path: str, mode: int = 0o755) -> str:
     """Create a folder whatever the umask, and refuse one that somebody else could have prepared or can write."""
     try:
@@ -42,12 +46,11 @@ def make_own_dir(path: str, mode: int = 0o755) -> str:
         info = os.stat(path)
         link_owner = os.lstat(path).st_uid
     except OSError as error:
-        raise UnavailableError(
-            f"cannot create {path}: {error.strerror}; set JOBACCT_STATE_DIR to a folder that you can write"
-        ) from error
+        fix = "set JOBACCT_STATE_DIR to a folder that you can write"
+        raise UnavailableError(f"cannot create {path}: {error.strerror}", fix) from error
     mine = os.geteuid()
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != mine or link_owner not in (0, mine) or info.st_mode & 0o022:
-        raise UnavailableError(f"{path} must be a folder that only you can write; fix it or set JOBACCT_STATE_DIR")
+        raise UnavailableError(f"{path} must be a folder that only you can write", "fix it or set JOBACCT_STATE_DIR")
     return path
 
 

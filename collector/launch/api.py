@@ -5,10 +5,10 @@ import signal
 from collections.abc import Mapping, Sequence
 
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.gather.gather import settings_from
-from jobacct.collector.gather.recovery import recover_orphans
+from jobacct.collector.launch.gather import settings_from
 from jobacct.collector.launch.launcher import Launcher
 from jobacct.collector.launch.request import make_request
+from jobacct.collector.step.recovery import recover_orphans
 
 
 def run(

@@ -11,11 +11,11 @@ from collections.abc import Iterable
 
 from jobacct.collector.core.errors import JobacctError, UnavailableError
 from jobacct.collector.core.record import Exit, StepRecord
-from jobacct.collector.gather.step import Task
-from jobacct.collector.gather.supervisor import Supervisor
 from jobacct.collector.host import procfs
 from jobacct.collector.launch.request import Request
 from jobacct.collector.launch.starter import HeldTask, Inheritance
+from jobacct.collector.step.measurement import Task
+from jobacct.collector.step.running import Supervisor
 
 _WITHOUT_PIDFD_MS = 20
 _REAPING_S = 5
@@ -37,7 +37,7 @@ class Launcher:
         try:
             with self.supervisor.opened() as session:
                 step = session.step
-                step.housing.children = self._running.keys()
+                step.cgroups.children = self._running.keys()
                 tasks = [step.new_task(rank, request.node_id) for rank in request.ranks]
                 for task in tasks:
                     cgroup, environment = task.scope.cgroup, request.environment_of(task.rank, step.id)
@@ -112,7 +112,7 @@ class Launcher:
             if not session or not self._running:
                 return
             if to_offspring and skip_group is None:
-                session.step.housing.signal(number)
+                session.step.cgroups.signal(number)
             else:
                 for pid in self._running:
                     with contextlib.suppress(ProcessLookupError, PermissionError):

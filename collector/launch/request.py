@@ -7,8 +7,8 @@ from typing import NamedTuple
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.units import check_id
-from jobacct.collector.gather.plan import Plan, new_job_id, words_of
 from jobacct.collector.host.users import User, find_user
+from jobacct.collector.step.plan import Plan, new_job_id, words_of
 
 MOST_TASKS = 1024
 

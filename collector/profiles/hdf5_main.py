@@ -2,7 +2,7 @@
 
 HDF5 has no journal: a writer that is killed in mid-update can leave a file that nothing opens. So the writer is this
 process, which outlives a killed collector and closes the file in order. It also keeps NumPy out of the collector.
-The argument is the descriptor of the file (see outlet.py). The first line of input holds the node's attributes.
+The argument is the descriptor of the file (see writer_process.py). The first line of input holds the node's attributes.
 """
 
 import io

@@ -12,9 +12,9 @@ from jobacct.collector.core.errors import InputError, JobacctError, UnavailableE
 from jobacct.collector.core.observer import Observer
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.host.output import OutputFile
-from jobacct.collector.profiles.outlet import Outlet
 from jobacct.collector.profiles.series import Row, Series
 from jobacct.collector.profiles.text_formats import CSV_HEADER, csv_lines, influx_lines, json_lines
+from jobacct.collector.profiles.writer_process import WriterProcess
 
 _Lines = Callable[[StepRecord, Sequence[Row]], str]
 _TEXT_FORMATS: dict[str, tuple[_Lines, str]] = {
@@ -45,7 +45,7 @@ class _Profile(Observer):
     def __init__(self, path: str, lines: _Lines, header: str) -> None:
         self._output = OutputFile(path)
         self._lines, self._header = lines, header
-        self._outlet: Outlet | None = None
+        self._outlet: WriterProcess | None = None
 
     def started(self, record: StepRecord) -> None:
         self._series = Series(record)
@@ -53,8 +53,8 @@ class _Profile(Observer):
             self._outlet = self._open_outlet(self._output.stream.fileno(), record)
         self._output.commit(self._header.encode())
 
-    def _open_outlet(self, file: int, _record: StepRecord) -> Outlet:
-        return Outlet(["-I", "-S", os.path.join(os.path.dirname(__file__), "text_main.py")], file)
+    def _open_outlet(self, file: int, _record: StepRecord) -> WriterProcess:
+        return WriterProcess(["-I", "-S", os.path.join(os.path.dirname(__file__), "text_main.py")], file)
 
     def sampled(self, record: StepRecord) -> None:
         if self._outlet:
@@ -90,9 +90,9 @@ class _Profile(Observer):
 
 
 class _Hdf5Profile(_Profile):
-    def _open_outlet(self, file: int, record: StepRecord) -> Outlet:
+    def _open_outlet(self, file: int, record: StepRecord) -> WriterProcess:
         with open(f"/proc/self/fd/{file}", "r+b") as both_ways:  # the library reads too
-            outlet = Outlet(["-P", "-m", f"{__package__}.hdf5_main"], both_ways.fileno())
+            outlet = WriterProcess(["-P", "-m", f"{__package__}.hdf5_main"], both_ways.fileno())
         tasks = max(len(record.tasks), 1)
         attributes = {
             "Node Index": record.tasks[0].node_id if record.tasks else 0,

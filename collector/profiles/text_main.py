@@ -1,4 +1,4 @@
-"""Copies whole lines from standard input to a profile's file, whose descriptor is the argument (see outlet.py).
+"""Copies whole lines from standard input to a profile's file, whose descriptor is the argument (see writer_process.py).
 
 It runs as a plain script, and imports nothing of the package, so that it is small and starts at once.
 """

@@ -9,7 +9,7 @@ from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.record import State, StepRecord
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.jobs import end_of
-from jobacct.collector.history.spool import LIVE_STATES
+from jobacct.collector.history.journal import LIVE_STATES
 from jobacct.collector.reports.sacct import cpu_count, job_name, node_count
 
 _MOST_NODES = 1 << 20

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 
-from jobacct.collector.gather.observers import describe_fault
+from jobacct.collector.core.errors import describe_fault
 
 _AFTER_A_FAULT_S = 10.0
 

@@ -15,18 +15,18 @@ from queue import SimpleQueue
 
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.config import Settings
-from jobacct.collector.core.errors import InputError, JobacctError, UnavailableError
+from jobacct.collector.core.errors import InputError, JobacctError, UnavailableError, describe_fault
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.energy.catalog import choose
 from jobacct.collector.energy.meter import EnergyMeter
-from jobacct.collector.gather.observers import describe_fault
-from jobacct.collector.history.outbox import Outbox, debt_of
-from jobacct.collector.service import gaps, messages
+from jobacct.collector.history.sender import Outbox, debt_of
+from jobacct.collector.service import messages
+from jobacct.collector.service import recovery as gaps
 from jobacct.collector.service.chore import Chore
 from jobacct.collector.service.comment import Commenter
-from jobacct.collector.service.followed import Context, Followed, Job
 from jobacct.collector.service.inotify import CHILDREN, Inotify
-from jobacct.collector.service.tree import Site, Tree
+from jobacct.collector.service.slurm_cgroups import Site, SlurmCgroups
+from jobacct.collector.service.slurm_step import Context, NodeJob, SlurmStep
 
 _COUNTER_S = 30.0
 _RESCAN_S = 1.0
@@ -54,15 +54,15 @@ class Service:
             # A counter loses nothing between samples, and each sample reads every step's CPU time.
             settings.freq = settings.freq._replace(energy=max(settings.freq.task or _COUNTER_S, 1))
         self.settings = settings
-        self.steps: dict[int, Followed] = {}  # by cgroup id. Only the loop changes these two
-        self.jobs: dict[str, Job] = {}  # by folder
+        self.steps: dict[int, SlurmStep] = {}  # by cgroup id. Only the loop changes these two
+        self.jobs: dict[str, NodeJob] = {}  # by folder
         self.ended: Counter[str] = Counter()  # by state
         self.counts: Counter[str] = Counter()
         self.meter = EnergyMeter(settings)
         self.outbox = Outbox(settings) if settings.spool else None
         self._mailbox = messages.Mailbox()
         self._inotify = Inotify()
-        self.tree = Tree(self._inotify, slice_folder, node, self._follow, self._changed, self._gone)
+        self.tree = SlurmCgroups(self._inotify, slice_folder, node, self._follow, self._changed, self._gone)
         self._context = Context(settings, self._mailbox, self._began, self._ended, self._fault)
         self._legacies = gaps.legacies()
         self._starting = True
@@ -212,10 +212,10 @@ class Service:
             return
         if not (cgroup := Cgroup.reopen(site.path, cgroup_id)):
             return
-        job = self.jobs.get(site.job_folder) or Job(site.job_folder, site.node)
-        legacy = self._legacies.get(cgroup_id, gaps.Legacy()) if self._starting else None
+        job = self.jobs.get(site.job_folder) or NodeJob(site.job_folder, site.node)
+        legacy = self._legacies.get(cgroup_id, gaps.PreviousRun()) if self._starting else None
         try:
-            followed = Followed(cgroup, site, job, self._context, legacy)
+            followed = SlurmStep(cgroup, site, job, self._context, legacy)
         except OSError as error:
             cgroup.close()
             if cgroup.exists():
@@ -239,7 +239,7 @@ class Service:
         if followed := self.steps.get(cgroup_id):
             followed.end()
 
-    def _began(self, followed: Followed) -> None:
+    def _began(self, followed: SlurmStep) -> None:
         """On the step's thread."""
         if self.outbox and followed.record:
             try:
@@ -248,13 +248,13 @@ class Service:
                 self._fault(error)
         self._post(lambda: self._look_at_extern(followed.job))
 
-    def _look_at_extern(self, job: Job) -> None:
+    def _look_at_extern(self, job: NodeJob) -> None:
         """Its owner is known by now."""
         for cgroup_id in job.steps:
             if self.steps[cgroup_id].site.step == "extern" and not self.steps[cgroup_id].record:
                 self.steps[cgroup_id].look()
 
-    def _ended(self, followed: Followed) -> None:
+    def _ended(self, followed: SlurmStep) -> None:
         """On the step's thread."""
         try:
             if followed.final:
@@ -273,7 +273,7 @@ class Service:
         self.counts["incomplete"] += not record.quality.complete
         self.counts["lost_events"] += record.quality.lost_events or 0
 
-    def _drop(self, followed: Followed) -> None:
+    def _drop(self, followed: SlurmStep) -> None:
         job, site = followed.job, followed.site
         if (last := followed.final or followed.record) and last.energy.joules is not None:
             job.ended_joules[followed.id] = last.energy.joules

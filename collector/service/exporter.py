@@ -9,8 +9,7 @@ import time
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.registry import Collector
 
-from jobacct.collector.core.errors import UnavailableError
-from jobacct.collector.gather.observers import describe_fault
+from jobacct.collector.core.errors import UnavailableError, describe_fault
 
 _MOST_AT_ONCE = 32
 _PATIENCE_S = 5.0

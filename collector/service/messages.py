@@ -15,9 +15,9 @@ from typing import NamedTuple
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.record import Exit
-from jobacct.collector.gather.account import cgroup_figures
 from jobacct.collector.host.folders import make_own_dir, runtime_dir
-from jobacct.collector.live.server import peer_uid, short_address
+from jobacct.collector.step.account import cgroup_figures
+from jobacct.collector.step.control_server import peer_uid, short_address
 from jobacct.collector.trackers.base import Figures
 
 LARGEST = 256 << 10

@@ -14,11 +14,11 @@ from jobacct.cgroup import readers
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.core.record import State, StepRecord
 from jobacct.collector.core.text import printable
-from jobacct.collector.history.spool import LIVE_STATES
+from jobacct.collector.history.journal import LIVE_STATES
 from jobacct.collector.host.users import user_name
 from jobacct.collector.service.daemon import Service
-from jobacct.collector.service.followed import Job
-from jobacct.collector.service.survey import limits_of
+from jobacct.collector.service.discover import limits_of
+from jobacct.collector.service.slurm_step import NodeJob
 
 MOST_STEPS = 1024
 MOST_TASKS = 1024
@@ -90,7 +90,7 @@ class Metrics:
         steps = list(self._service.steps.values())
         # Two nodes in one kernel, or a requeued job, can give one id twice, which Prometheus refuses.
         shown: dict[tuple[str, str, str], StepRecord] = {}
-        jobs: dict[tuple[str, str], tuple[Job, list[StepRecord]]] = {}
+        jobs: dict[tuple[str, str], tuple[NodeJob, list[StepRecord]]] = {}
         for followed in steps[:MOST_STEPS]:
             if time.monotonic() < began + _REFRESH_S:
                 followed.readings.refresh()
@@ -143,7 +143,7 @@ def _add_all(add: _Add, series: tuple[_Series, ...], source: object) -> None:
         add(name, help, attrgetter(key)(source))
 
 
-def _add_job(families: _Families, ids: dict[str, str], job: Job, records: list[StepRecord], cgroup: Cgroup) -> None:
+def _add_job(families: _Families, ids: dict[str, str], job: NodeJob, records: list[StepRecord], cgroup: Cgroup) -> None:
     """From the job's own cgroup, which remembers ended steps, and holds their slurmstepds too."""
     cpu, memory = readers.read_cpu_stat(cgroup), readers.read_memory_stat(cgroup)
     total_s, user_s, system_s = (None if usec is None else usec / 1e6 for usec in cpu[:3])

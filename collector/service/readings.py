@@ -7,10 +7,10 @@ import time
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.core.observer import Observer
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.gather.step import Step
-from jobacct.collector.gather.supervisor import Supervisor
 from jobacct.collector.history.writer import LONGEST_WAIT_S
 from jobacct.collector.service.lane import Lane
+from jobacct.collector.step.measurement import Step
+from jobacct.collector.step.running import Supervisor
 
 _MOST_IDLE_TICKS = 120  # memory can be reclaimed, and energy billed, with no CPU time used
 

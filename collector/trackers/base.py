@@ -13,7 +13,7 @@ from jobacct.collector.trackers.table import Node, ProcessTable, Scope
 Figures = dict[str, tuple[float, Source]]
 
 
-class Reading(NamedTuple):
+class ScopeReading(NamedTuple):
     """Totals since the start. What the scope's cgroup knows will replace them, and maxima are taken for you."""
 
     figures: Figures
@@ -58,7 +58,7 @@ class Tracker(ABC):
         """The task has no process left, and will not be read again."""
 
     @abstractmethod
-    def read(self, new_interval: bool) -> dict[Scope, Reading]:
+    def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
         """For the step and each task. `new_interval` starts `memory.interval_peak_bytes` afresh after this reading."""
 
     @abstractmethod

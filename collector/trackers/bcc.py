@@ -8,10 +8,10 @@ from jobacct.bpf.loader import Loader
 from jobacct.collector.host import procfs
 from jobacct.collector.host.procfs import TICKS_PER_S
 from jobacct.collector.trackers import procstat
-from jobacct.collector.trackers.base import Living, Reading, Setup
+from jobacct.collector.trackers.base import Living, ScopeReading, Setup
 from jobacct.collector.trackers.bpf import BpfTracker
 from jobacct.collector.trackers.bpf_events import PAGE, EventReader
-from jobacct.collector.trackers.census import Census
+from jobacct.collector.trackers.proc_scan import ProcScan
 from jobacct.collector.trackers.table import Node, ProcessTable, Scope
 
 
@@ -31,7 +31,7 @@ class BccTracker(BpfTracker):
     name = "bcc"
 
     def __init__(self, setup: Setup) -> None:
-        self._census = Census(setup.step)
+        self._scan = ProcScan(setup.step)
         self._cpu_s: dict[int, float | None] = {}  # by pid, at the last reading
         self._largest: dict[Scope, int] = {}  # the highest peak of any one living process
         super().__init__(setup)
@@ -44,11 +44,11 @@ class BccTracker(BpfTracker):
 
     def add_task(self, task: Scope) -> None:
         super().add_task(task)
-        self._census.tasks.append(task)
+        self._scan.tasks.append(task)
 
     def remove_task(self, task: Scope) -> None:
         super().remove_task(task)
-        self._census.remove_task(task)
+        self._scan.remove_task(task)
         self._largest.pop(task, None)
 
     def _adopt(self) -> None:
@@ -80,7 +80,7 @@ class BccTracker(BpfTracker):
                     living.vm_pages += memory.virtual_bytes // PAGE
                     self._largest[scope] = max(self._largest.get(scope, 0), memory.peak_rss_bytes)
 
-    def read(self, new_interval: bool) -> dict[Scope, Reading]:
+    def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
         if self._unenrolled():
             self._list()
         readings, unenrolled = super().read(new_interval), self._unenrolled()
@@ -99,7 +99,7 @@ class BccTracker(BpfTracker):
     def _list(self) -> dict[int, tuple[Living, int]]:
         table, found = self._table, {}
         self._catch_up()
-        known, sightings = set(table.living), self._census.take({}, lambda pid: None)
+        known, sightings = set(table.living), self._scan.take({}, lambda pid: None)
         self._catch_up()
         keys = {(node.process.pid, node.start_ticks): key for key, node in table.living.items()}
         by_pid = {pid: key for (pid, _), key in keys.items()}

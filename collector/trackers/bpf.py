@@ -17,7 +17,7 @@ from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.trackers import procstat
 from jobacct.collector.trackers.ancestry import assign_family, family_figures
-from jobacct.collector.trackers.base import Figures, Living, Reading, Setup, Tracker, has_memcg
+from jobacct.collector.trackers.base import Figures, Living, ScopeReading, Setup, Tracker, has_memcg
 from jobacct.collector.trackers.bpf_events import PAGE, EventReader
 from jobacct.collector.trackers.table import ProcessTable, Scope
 
@@ -152,7 +152,7 @@ class BpfTracker(Tracker):
             time.sleep(0.002)
             self._catch_up()
 
-    def read(self, new_interval: bool) -> dict[Scope, Reading]:
+    def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
         # The ended are read before the living, so a thread that exits between is missed for once, never doubled.
         before = {scope: (_counters(watch.ended), watch.anon_pages) for scope, watch in self._watches.items()}
         with _translated():
@@ -174,10 +174,10 @@ class BpfTracker(Tracker):
                     figures["memory.peak_bytes"] = largest, "sampled"
             elif new_interval:
                 self._sampled.add(scope)
-            readings[scope] = Reading(figures, tuple(watch.living.busy_cpu)[: watch.living.busy_threads])
+            readings[scope] = ScopeReading(figures, tuple(watch.living.busy_cpu)[: watch.living.busy_threads])
         if self._by_ancestry or len(self._table.living) > step.running + 1000:  # the second: ends were lost
             living = self.living()
-            readings |= {task: Reading(family_figures(self._table, task, living)) for task in self._by_ancestry}
+            readings |= {task: ScopeReading(family_figures(self._table, task, living)) for task in self._by_ancestry}
         return readings
 
     def _visit(self) -> None:

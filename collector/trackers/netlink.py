@@ -13,9 +13,9 @@ from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.procfs import TICKS_PER_S, Stat
 from jobacct.collector.trackers import procstat
-from jobacct.collector.trackers.base import Figures, Living, Reading, Setup, Tracker
-from jobacct.collector.trackers.census import Census, Sighting
+from jobacct.collector.trackers.base import Figures, Living, ScopeReading, Setup, Tracker
 from jobacct.collector.trackers.oom_witness import OomWitness
+from jobacct.collector.trackers.proc_scan import ProcScan, Sighting
 from jobacct.collector.trackers.table import Node, Scope
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class NetlinkTracker(Tracker):
 
         self._wire = netlink_sockets
         self._step, self._table = setup.step, setup.table
-        self._census = Census(setup.step)
+        self._scan = ProcScan(setup.step)
         self._oom = OomWitness(setup.step.cgroup)
         self._members: dict[int, _Member] = {}  # by pid
         self._books = {setup.step: _Books()}
@@ -102,11 +102,11 @@ class NetlinkTracker(Tracker):
         self._listener = netlink_sockets.Listener(setup.ring_bytes * _BUFFER_PER_RING)
 
     def add_task(self, task: Scope) -> None:
-        self._census.tasks.append(task)
+        self._scan.tasks.append(task)
         self._books[task] = _Books()
 
     def task_began(self, task: Scope, may_have_run: bool) -> None:
-        stat = self._census.add_root(task)
+        stat = self._scan.add_root(task)
         self._catch_up()
         if may_have_run:
             self._look()
@@ -118,7 +118,7 @@ class NetlinkTracker(Tracker):
         self._look()
 
     def remove_task(self, task: Scope) -> None:
-        self._census.remove_task(task)
+        self._scan.remove_task(task)
         del self._books[task]
 
     def after_reaping(self, task: Scope, wait_status: int, rusage: struct_rusage) -> None:
@@ -280,7 +280,7 @@ class NetlinkTracker(Tracker):
         overflowed, self._mended = dropped > self._mended, dropped
         self.lost_events = dropped + self._unreadable
         known, unseen = {pid: member.is_same for pid, member in members.items()}, dict(members)
-        for sighting in self._census.take(known, lambda pid: members[pid].node.task):
+        for sighting in self._scan.take(known, lambda pid: members[pid].node.task):
             stat, member = sighting.stat, members.get(sighting.stat.pid)
             if member and not member.is_same(stat):
                 continue  # the events that explain it are on their way
@@ -314,14 +314,14 @@ class NetlinkTracker(Tracker):
                 member.threads[tid] = _Use(thread.user_s, thread.system_s, thread.major_faults, *io)
         return bool(threads)
 
-    def read(self, new_interval: bool) -> dict[Scope, Reading]:
+    def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
         self._look()
         families: dict[Scope | None, list[_Member]] = {self._step: list(self._members.values())}
         for member in self._members.values():
             families.setdefault(member.node.task, []).append(member)
         return {scope: self._reading(scope, books, families.get(scope, [])) for scope, books in self._books.items()}
 
-    def _reading(self, scope: Scope, books: _Books, members: list[_Member]) -> Reading:
+    def _reading(self, scope: Scope, books: _Books, members: list[_Member]) -> ScopeReading:
         use = _sum((books.ended, *(use for member in members for use in member.threads.values())))
         if books.waited_user_s + books.waited_system_s > use.user_s + use.system_s:  # records miss the last tick
             use = use._replace(user_s=books.waited_user_s, system_s=books.waited_system_s)
@@ -351,7 +351,7 @@ class NetlinkTracker(Tracker):
             held = procfs.anon_and_shmem_bytes(member.node.process.pid or 0 for member in members)
             figures["memory.current_bytes"] = sum(held or ()), "sampled"
         busy = tuple(member.busy_cpu for member in members if member.busy_cpu is not None)
-        return Reading(figures, busy[:_BUSY_CPUS])
+        return ScopeReading(figures, busy[:_BUSY_CPUS])
 
     def living(self) -> list[Living]:
         self._look()

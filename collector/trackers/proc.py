@@ -10,10 +10,10 @@ from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.procfs import TICKS_PER_S, Stat
 from jobacct.collector.trackers import procstat
-from jobacct.collector.trackers.base import Figures, Living, Reading, Setup, Tracker
-from jobacct.collector.trackers.census import Census, Sighting
-from jobacct.collector.trackers.ledger import Entry, Ledger
+from jobacct.collector.trackers.base import Figures, Living, ScopeReading, Setup, Tracker
+from jobacct.collector.trackers.counter_sum import Count, CounterSum
 from jobacct.collector.trackers.oom_witness import OomWitness
+from jobacct.collector.trackers.proc_scan import ProcScan, Sighting
 from jobacct.collector.trackers.table import Node, Scope
 
 _IO = tuple(f"io.{name}" for name in procstat.Io._fields)
@@ -38,21 +38,21 @@ class _Member:
 
 class _Books:
     def __init__(self) -> None:
-        self.ledgers: dict[str, Ledger] = {}
+        self.counter_sums: dict[str, CounterSum] = {}
         self.totals: dict[str, float] = {}
         self.members: list[_Member] = []
         self.largest_bytes = self.left = self.most_running = 0  # the first: the highest peak of any one process
 
-    def ledger(self, key: str) -> Ledger:
-        return self.ledgers.get(key) or self.ledgers.setdefault(key, Ledger())
+    def counter_sum(self, key: str) -> CounterSum:
+        return self.counter_sums.get(key) or self.counter_sums.setdefault(key, CounterSum())
 
     def balance(self) -> None:
         self.most_running = max(self.most_running, sum(not member.ended for member in self.members))
-        for key in self.ledgers.keys() | {key for member in self.members for key in member.counters}:
-            entries: dict[Hashable, Entry] = {
-                member.stat.key: Entry(member.parent, *member.counters.get(key, (0, 0))) for member in self.members
+        for key in self.counter_sums.keys() | {key for member in self.members for key in member.counters}:
+            entries: dict[Hashable, Count] = {
+                member.stat.key: Count(member.parent, *member.counters.get(key, (0, 0))) for member in self.members
             }
-            self.totals[key] = max(self.ledger(key).update(entries), 0)
+            self.totals[key] = max(self.counter_sum(key).update(entries), 0)
 
 
 class ProcTracker(Tracker):
@@ -61,7 +61,7 @@ class ProcTracker(Tracker):
     def __init__(self, setup: Setup) -> None:
         self._step, self._table = setup.step, setup.table
         self._measure = setup.settings.proc_memory
-        self._census = Census(setup.step, psutil.pids, with_zombies=True)
+        self._scan = ProcScan(setup.step, psutil.pids, with_zombies=True)
         self._oom = OomWitness(setup.step.cgroup)
         self._members: dict[int, _Member] = {}  # by pid, parents first
         self._reaped: dict[Scope, _Member] = {}  # tasks whose rusage is about to come
@@ -70,11 +70,11 @@ class ProcTracker(Tracker):
             self.blind_spot = "measured by polling alone: what orphans used since they were last seen is missing"
 
     def add_task(self, task: Scope) -> None:
-        self._census.tasks.append(task)
+        self._scan.tasks.append(task)
         self._books[task] = _Books()
 
     def task_began(self, task: Scope, may_have_run: bool) -> None:
-        stat = self._census.add_root(task)
+        stat = self._scan.add_root(task)
         if may_have_run:
             self._poll(adopting=task)
         elif stat:
@@ -86,7 +86,7 @@ class ProcTracker(Tracker):
         self._poll(adopting=self._step)
 
     def remove_task(self, task: Scope) -> None:
-        self._census.remove_task(task)
+        self._scan.remove_task(task)
         del self._books[task]
 
     def before_reaping(self, task: Scope) -> None:
@@ -129,7 +129,7 @@ class ProcTracker(Tracker):
     def _poll(self, adopting: Scope | None = None) -> None:
         before, members = self._members, dict[int, _Member]()
         known = {pid: member.is_same for pid, member in before.items()}
-        for sighting in self._census.take(known, lambda pid: before[pid].node.task):
+        for sighting in self._scan.take(known, lambda pid: before[pid].node.task):
             pid, parent = sighting.stat.pid, members.get(sighting.stat.parent)
             # Again, and parents first: a child that is reaped meanwhile is then missed for once, never doubled.
             if not (stat := procfs.status(pid)) or stat.key != sighting.stat.key:
@@ -151,7 +151,7 @@ class ProcTracker(Tracker):
             if adopting and (new or joins):  # the children that it reaped before it came are not the step's
                 for books in self._books_of(member)[0 if new else 1 :]:
                     for key, (_, reaped) in member.counters.items():
-                        books.ledger(key).leave_out(reaped)
+                        books.counter_sum(key).leave_out(reaped)
             if stat.ended:
                 self._end(member, None, stat.wait_status or (0 if member.traceable else None))
             members[pid] = member
@@ -220,11 +220,11 @@ class ProcTracker(Tracker):
             self._oom.examine(member.node.process, wait_status)
             self._table.end(member.stat.key, end_s, wait_status)
 
-    def read(self, new_interval: bool) -> dict[Scope, Reading]:
+    def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
         self._poll()
         return {scope: self._reading(scope, books) for scope, books in self._books.items()}
 
-    def _reading(self, scope: Scope, books: _Books) -> Reading:
+    def _reading(self, scope: Scope, books: _Books) -> ScopeReading:
         running = [member for member in books.members if not member.ended]
         known: dict[str, float] = {
             key: round(v, 6) if key.endswith("_s") else int(v) for key, v in books.totals.items()
@@ -244,7 +244,7 @@ class ProcTracker(Tracker):
         if books.largest_bytes and self._measure != "noshared":
             known["memory.peak_bytes"] = books.largest_bytes
         figures: Figures = {key: (value, "sampled") for key, value in known.items()}
-        return Reading(figures, tuple(member.stat.cpu for member in running if member.busy)[:_BUSY_CPUS])
+        return ScopeReading(figures, tuple(member.stat.cpu for member in running if member.busy)[:_BUSY_CPUS])
 
     def living(self) -> list[Living]:
         self._poll()

@@ -20,9 +20,9 @@ from unittest import mock
 
 from jobacct.collector.core.record import StepRecord, Usage
 from jobacct.collector.history.database import Database
+from jobacct.collector.history.journal import step_name
 from jobacct.collector.history.places import place_to_write
 from jobacct.collector.history.reader import History
-from jobacct.collector.history.spool import step_name
 
 _JOBACCT = (sys.executable, "-m", "jobacct.collector")
 

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 from benchmarks import supplies
 from benchmarks.figures import MIB
 from benchmarks.running import JOBACCT, Failed, Finished, Words, last_line, run
-from jobacct.cgroup.container import Container
+from jobacct.cgroup.container import OwnCgroup
 from jobacct.collector.core.record import StepRecord
 from tests.support.guest import in_guest
 
@@ -188,7 +188,7 @@ class Runexec(Tool):
     def _run(self, command: list[str], folder: Path, limit: int | None) -> Finished:
         require_guest("runexec")
         options: Words = ["--no-container", *([f"--memlimit={limit}"] if limit else [])]
-        home = Container.make(f"/sys/fs/cgroup/{folder.name}")  # it must be alone in a cgroup
+        home = OwnCgroup.make(f"/sys/fs/cgroup/{folder.name}")  # it must be alone in a cgroup
         try:
             enter = ("sh", "-c", f'echo $$ > {home.path}/cgroup.procs && exec "$@"', "sh")
             return run([*enter, supplies.python_peers() / "bin/runexec", *options, "--", *command], folder)

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from jobacct.cgroup.container import Container
+from jobacct.cgroup.container import OwnCgroup
 from jobacct.cgroup.group import CgroupError
 from tests.support.steps import started
 from tests.support.unprivileged import own_cgroup
@@ -15,14 +15,14 @@ pytestmark = pytest.mark.kernel
 
 @pytest.fixture
 def container():
-    with own_cgroup() as folder, contextlib.closing(Container.make(f"{folder}/ours")) as made:
+    with own_cgroup() as folder, contextlib.closing(OwnCgroup.make(f"{folder}/ours")) as made:
         yield made
 
 
 def test_a_new_cgroup_of_the_same_name_is_left_alone(container):
     os.rmdir(container.path)
     os.mkdir(container.path)
-    assert Container.reopen(container.path, container.id) is None
+    assert OwnCgroup.reopen(container.path, container.id) is None
     assert container.kill() == []
     assert container.remove()
     assert os.path.isdir(container.path)

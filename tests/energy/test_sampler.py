@@ -14,7 +14,7 @@ import pytest
 
 from jobacct.collector.config import load_settings
 from jobacct.collector.energy import EnergyMeter, shared
-from jobacct.collector.energy.shared import SharedLedger
+from jobacct.collector.energy.shared import SharedAttribution
 from jobacct.collector.energy.step import StepMeter
 from tests.support.sensors import Powercap, helpers, put
 from tests.support.steps import wait_until
@@ -175,7 +175,7 @@ def test_a_stuck_holder_of_the_ledger_makes_a_late_start_and_a_gap(sysfs, state_
 
 
 def test_a_stall_of_the_whole_machine_is_not_taken_for_a_stuck_holder(state_dir, monkeypatch):
-    ours, turns = SharedLedger("rapl", ""), []
+    ours, turns = SharedAttribution("rapl", ""), []
     with next(state_dir.glob("*/energy/*.lock")).open("r+") as lock:
 
         def stall(_):

@@ -15,7 +15,8 @@ import pytest
 
 from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.core.record import Cpu, Memory
-from jobacct.collector.history import offspring, series, spool
+from jobacct.collector.history import journal as spool
+from jobacct.collector.history import offspring, series
 from jobacct.collector.history.checkpoints import last_checkpoint, replace_checkpoint
 from jobacct.collector.history.places import place_to_write
 from jobacct.collector.history.store import Store

@@ -108,7 +108,7 @@ def test_prmon_without_micromamba_is_unavailable(bench, tmp_path, monkeypatch):
 def test_runexec_and_slurm_are_refused_outside_the_guest(bench, monkeypatch):
     monkeypatch.delenv("JOBACCT_GUEST", raising=False)
     monkeypatch.setattr(subprocess, "Popen", None)
-    monkeypatch.setattr(bench.peers, "Container", None)
+    monkeypatch.setattr(bench.peers, "OwnCgroup", None)
     for tool in bench.peers.Runexec(), bench.slurm_peer.Slurm("linux", 1):
         with pytest.raises(bench.running.Failed, match="only in the QEMU guest"):
             tool.measure(["true"])

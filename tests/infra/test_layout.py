@@ -10,7 +10,7 @@ from jobacct.collector.core import record
 
 ROOT = Path(__file__).parents[2]
 # A folder may import only those before it.
-LAYERS = "cgroup bpf core host config trackers energy profiles history live gather launch reports compare service cli"
+LAYERS = "cgroup bpf core host config trackers energy profiles history step launch reports compare service cli"
 
 
 def test_imports_run_one_way():

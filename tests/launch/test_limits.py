@@ -107,7 +107,7 @@ def test_a_limit_is_set_or_refused_before_launch(option, file, tmp_path):
         assert f"--{option} cannot be enforced" in str(error)
         assert not (tmp_path / "ran").exists()
     else:
-        assert Path(launcher.supervisor.session.step.housing.cgroup.path, file).read_text().startswith("2")
+        assert Path(launcher.supervisor.session.step.cgroups.cgroup.path, file).read_text().startswith("2")
     finally:
         launcher.finish()
 
@@ -122,7 +122,7 @@ def test_cpus_throttles():
 @pytest.mark.guest
 def test_a_fork_bomb_is_held_by_pids_and_ended():
     with running(["bash", "-c", "exec 2> /dev/null; b() { b | b & }; b; while :; do :; done"], pids=40) as job:
-        files = list(Path(job.step.housing.cgroup.path).rglob("pids.events"))
+        files = list(Path(job.step.cgroups.cgroup.path).rglob("pids.events"))
         wait_until(lambda: any(file.read_text().split()[1] != "0" for file in files), "a fork to be refused")
         job.cancel()
     record, tree = job.record, job.tree

@@ -10,7 +10,7 @@ import pytest
 
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector import Gather
-from jobacct.collector.gather.account import Account
+from jobacct.collector.step.account import Account
 from jobacct.collector.trackers.base import Reading
 from jobacct.collector.trackers.table import Scope
 from tests.support.leaks import cgroups_below

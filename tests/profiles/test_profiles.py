@@ -13,7 +13,7 @@ import pytest
 
 from jobacct.collector.core.errors import InputError, JobacctError
 from jobacct.collector.core.record import Cpu, Energy, Exit, Io, Memory, Pressure, StepRecord, Usage
-from jobacct.collector.profiles import open_profile, outlet
+from jobacct.collector.profiles import open_profile, writer_process
 from tests.support.sensors import helpers
 from tests.support.slurm_oracle import installed
 from tests.support.steps import wait_until
@@ -215,7 +215,7 @@ def test_a_bad_path_is_refused_and_an_old_file_stays_until_the_step_starts(tmp_p
 
 @pytest.mark.parametrize("name", ["step.jsonl", "step.h5"])
 def test_a_stalled_writer_holds_up_no_sample_and_misses_none(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(outlet, "PIPE_BYTES", 4096)
+    monkeypatch.setattr(writer_process, "PIPE_BYTES", 4096)
     with closing(open_profile(path := tmp_path / name)) as profile:
         profile.started(sample(0))
         (writer,) = wait_until(lambda: helpers(writer_of(path)))
@@ -255,8 +255,8 @@ profile.finished(sample(1))"""
 
 @pytest.mark.parametrize("samples", [200, 5000], ids=["at the end", "meanwhile"])
 def test_a_reader_that_never_reads_ends_the_profile(tmp_path, monkeypatch, samples):
-    monkeypatch.setattr(outlet, "MOST_BACKLOG", 10_000)
-    monkeypatch.setattr(outlet, "PATIENCE_S", 0.1 if samples == 200 else 3600)
+    monkeypatch.setattr(writer_process, "MOST_BACKLOG", 10_000)
+    monkeypatch.setattr(writer_process, "PATIENCE_S", 0.1 if samples == 200 else 3600)
     os.mkfifo(path := tmp_path / "step.jsonl")
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK)), closing(open_profile(path)) as profile:
         profile.started(sample(0))

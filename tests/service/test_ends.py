@@ -10,14 +10,14 @@ from unittest import mock
 import psutil
 import pytest
 
-from jobacct.collector.gather.recovery import recover_orphans
 from jobacct.collector.history.places import place_to_write
 from jobacct.collector.history.reader import History
 from jobacct.collector.history.store import Store
-from jobacct.collector.service import gaps
-from jobacct.collector.service.followed import Followed
+from jobacct.collector.service import recovery as gaps
 from jobacct.collector.service.messages import Facts
-from jobacct.collector.service.tree import Site
+from jobacct.collector.service.slurm_cgroups import Site
+from jobacct.collector.service.slurm_step import SlurmStep
+from jobacct.collector.step.recovery import recover_orphans
 from tests.support.service import InProcess, MockStep, checkpoint, ended_job, jobs_in, leave
 from tests.support.steps import PATIENCE_S, wait_until
 from tests.support.workloads import workload
@@ -152,7 +152,7 @@ def test_a_lost_step_whose_cgroup_goes_as_it_is_reopened_still_ends(unattended, 
 
 def test_a_cgroup_that_goes_during_a_late_answer_has_been_read_by_then(top):
     step = MockStep(top, 1).fork(0, workload("burn", 200))
-    service, take_exits = InProcess(step), Followed._take_exits
+    service, take_exits = InProcess(step), SlurmStep._take_exits
     service.tell("start")
     step.release().reap()
 
@@ -160,5 +160,5 @@ def test_a_cgroup_that_goes_during_a_late_answer_has_been_read_by_then(top):
         step.remove()
         take_exits(*arguments)
 
-    with mock.patch.object(Followed, "_take_exits", once_slurm_has_moved_on):
+    with mock.patch.object(SlurmStep, "_take_exits", once_slurm_has_moved_on):
         assert service.end().cpu.total_s >= 0.2

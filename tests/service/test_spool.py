@@ -13,8 +13,8 @@ import pytest
 from jobacct.collector.cli import acct, report, tree  # noqa: F401  (the users may be unable to read the checkout)
 from jobacct.collector.config import load_settings
 from jobacct.collector.core.record import Container
-from jobacct.collector.history import outbox
-from jobacct.collector.history.outbox import Outbox
+from jobacct.collector.history import sender as outbox
+from jobacct.collector.history.sender import Outbox
 from jobacct.collector.history.untrusted import call_as_user
 from jobacct.collector.service import comment
 from tests.support import steps

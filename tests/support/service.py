@@ -16,15 +16,15 @@ from unittest import mock
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from jobacct.cgroup.container import Container, hand_down_controllers
+from jobacct.cgroup.container import OwnCgroup, hand_down_controllers
 from jobacct.cgroup.group import Cgroup
 from jobacct.cgroup.hierarchy import find_hierarchy
 from jobacct.collector.config import load_settings
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.reader import History
-from jobacct.collector.service.followed import Context, Followed, Job
 from jobacct.collector.service.messages import Call, parse
-from jobacct.collector.service.tree import Site
+from jobacct.collector.service.slurm_cgroups import Site
+from jobacct.collector.service.slurm_step import Context, NodeJob, SlurmStep
 from tests.support.steps import JOBACCT, PATIENCE_S, wait_until
 
 _STEPD = 'exec 3<&0; (read go <&3 && exec "$@" <&3 > /dev/null) & echo $!; wait $!'
@@ -106,7 +106,7 @@ class Daemon:
 @contextlib.contextmanager
 def own_slice():
     """A v2 subtree of our own. Whatever is left in it is killed at the end."""
-    top = Container.make(f"{find_hierarchy().folder_of()}/jobacct-slice-{os.urandom(4).hex()}")
+    top = OwnCgroup.make(f"{find_hierarchy().folder_of()}/jobacct-slice-{os.urandom(4).hex()}")
     try:
         yield Path(top.path)
     finally:
@@ -220,7 +220,7 @@ class InProcess:
         self._step, self._ended = step, threading.Event()
         site, mailbox = Site(str(step.user), "n1", "1", "0"), mock.Mock(read_left=lambda _: None)
         context = Context(load_settings({}), mailbox, mock.Mock(), lambda _: self._ended.set(), mock.Mock())
-        self._followed = Followed(Cgroup(site.path), site, Job(site.job_folder, "n1"), context, None)
+        self._followed = SlurmStep(Cgroup(site.path), site, NodeJob(site.job_folder, "n1"), context, None)
 
     def tell(self, event):
         ours, theirs = socket.socketpair()

@@ -6,14 +6,14 @@ import tempfile
 from unittest import mock
 
 from jobacct.cgroup.group import CgroupError
-from jobacct.collector.gather.housing import Housing
 from jobacct.collector.host.clock import now_s
+from jobacct.collector.step.step_cgroups import StepCgroups
 from tests.support.steps import Recorder, launcher_for
 
 
 def without_cgroup():
     """As for a user who may not make one."""
-    return mock.patch.object(Housing, "make", side_effect=CgroupError("this test allows none"))
+    return mock.patch.object(StepCgroups, "make", side_effect=CgroupError("this test allows none"))
 
 
 class Job:

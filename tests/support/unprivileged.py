@@ -16,7 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from jobacct.cgroup.container import Container, hand_down_controllers
+from jobacct.cgroup.container import OwnCgroup, hand_down_controllers
 from jobacct.cgroup.hierarchy import find_hierarchy
 
 NOBODY = pwd.getpwnam("nobody")
@@ -77,7 +77,7 @@ def state_of_nobody():
 @contextlib.contextmanager
 def own_cgroup(delegated=False):
     """A v2 cgroup of the test's own, as a path. A delegated one is `nobody`'s, as systemd would hand it over."""
-    parent = Container.make(f"{find_hierarchy().folder_of()}/jobacct-test-{os.urandom(4).hex()}")
+    parent = OwnCgroup.make(f"{find_hierarchy().folder_of()}/jobacct-test-{os.urandom(4).hex()}")
     try:
         hand_down_controllers(parent.path)
         os.mkdir(path := Path(parent.path, "inner"))

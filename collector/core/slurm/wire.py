@@ -21,7 +21,7 @@ class DecodeError(InputError):
     """Bytes that are truncated, oversized or inconsistent. `offset` is where the fault begins."""
 
     def __init__(self, offset: int, problem: str) -> None:
-        super().__init__(offset, problem)
+        Exception.__init__(self, offset, problem)
         self.offset = offset
 
     def __str__(self) -> str:

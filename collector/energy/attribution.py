@@ -1,0 +1,220 @@
+"""The node's books: turns samples into joules and shares them out. No I/O; times are the monotonic clock's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+# No RAPL zone draws this much. A counter is read four times in the time that it would need to wrap at this rate.
+_ZONE_WATTS = 1000
+# How late a power sample may be, beyond two intervals, and still be joined to the one before. It allows for a
+# new sampler to take over and log in.
+_BRIDGE_S = 3.0
+# The same for carrying the last sample forward. Nothing confirms that guess, so it is kept short.
+_HOLD_S = 0.5
+
+
+class Span(NamedTuple):
+    """A stretch of time that the meter covered, with power changing evenly over it."""
+
+    start: float
+    end: float
+    first_watts: float
+    last_watts: float
+
+    def since(self, time: float) -> tuple[float, float]:
+        """Seconds and joules, by trapezoid."""
+        start = max(time, self.start)
+        if start >= self.end:
+            return 0.0, 0.0
+        slope = (self.last_watts - self.first_watts) / (self.end - self.start)
+        return self.end - start, (self.end - start) * (self.last_watts - slope * (self.end - start) / 2)
+
+
+class CpuTimes(NamedTuple):
+    """Cumulative CPU seconds."""
+
+    cpus: int
+    busy_s: float
+    by_account: Mapping[str, float]
+
+
+@dataclass(eq=False, repr=False)  # generating them would slow every launch
+class Share:
+    """What one meter has seen since it joined."""
+
+    since: float
+    interval: float
+    cgroup: str | None = None
+    cpu_s: float = 0.0  # the cgroup's counter, as far as it has been billed
+    joules: float = 0.0  # the cgroup's share
+    seen_s: float = 0.0
+    covered_s: float = 0.0
+    node_j: float = 0.0
+    previous_j: float = 0.0  # node_j, one sample ago
+    steps_j: float = 0.0  # these two and the idle energy make up node_j
+    other_j: float = 0.0
+    pool_j: float = 0.0  # the energy that was shared by CPU time,
+    pool_cpu_s: float = 0.0  # and the CPU time that it was shared by
+    problem: str | None = None  # the cause of the latest gap
+
+    def coverage(self) -> float:
+        return round(min(self.covered_s / self.seen_s, 1.0), 4) if self.seen_s else 0.0
+
+
+@dataclass(eq=False, repr=False)
+class Attribution:
+    source: str
+    time: float  # everything before this is booked
+    idle_watts: float | None = None
+    busy_s: float = 0.0
+    accounts: dict[str, Share] = field(default_factory=dict)
+    opening: bool = True  # no answer, good or bad, has come yet
+    watts: float | None = None  # None while the sensor fails
+    counters: dict[str, list[int]] = field(default_factory=dict)  # microjoules, and where they wrap (0: unknown)
+    window: list[float] = field(default_factory=lambda: [0.0, 0.0])  # seconds and joules towards the next `watts`
+    query_s: float = 0.0
+    problem: str | None = None
+    total_j: float = 0.0
+    prepaid_j: float = 0.0  # billed to steps that ended between two samples
+    prepaid_cpu_s: float = 0.0
+    memo: list[str] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"accounts": {key: vars(account) for key, account in self.accounts.items()}}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        return cls(**data | {"accounts": {key: Share(**account) for key, account in data["accounts"].items()}})
+
+    @property
+    def model(self) -> str:
+        return "cpu-time" if self.idle_watts is None else "cpu-time-above-idle"
+
+    def current_watts(self) -> float | None:
+        return round(self.watts, 3) if self.watts and not self.problem else None
+
+    def interval(self) -> float:
+        """The shortest that any meter asks for, or that a wrapping counter needs."""
+        asked = min((account.interval for account in self.accounts.values()), default=1.0)
+        return max(min(asked, self._wrap_s() / 4), 0.01)
+
+    def _wrap_s(self) -> float:
+        return min((top / 1e6 / _ZONE_WATTS for _, top in self.counters.values() if top), default=float("inf"))
+
+    def _reach(self, slack_s: float) -> float:
+        return 2 * max(self.interval(), self.query_s) + slack_s
+
+    def is_fresh(self, now: float) -> bool:
+        return now - self.time <= self._reach(_HOLD_S)
+
+    def add_watts(self, now: float, watts: float, cpu: CpuTimes) -> None:
+        in_time = now - self.time <= self._reach(_BRIDGE_S)
+        if in_time and (self.watts or self.opening):
+            span = Span(self.time, now, self.watts or watts, watts)
+        else:  # a sample beside a gap stands for half an interval
+            span = Span(now - min(now - self.time, self.interval()) / 2, now, watts, watts)
+            self.problem = self.problem or "no sample came in time"
+        self._book(now, span, cpu)
+        self.watts, self.problem, self.opening = watts, None, False
+
+    def add_counters(self, now: float, counters: Mapping[str, Sequence[int | None]], cpu: CpuTimes) -> None:
+        earlier, seconds = self.counters, now - self.time
+        self.counters = {key: [value or 0, top or 0] for key, (value, top) in counters.items()}
+        span, self.problem = None, self._why_unknown(earlier, seconds)
+        if not self.problem and seconds > 0:
+            rises = ((value - earlier[key][0], top) for key, (value, top) in self.counters.items())
+            joules = sum(rise + top if rise < 0 else rise for rise, top in rises) / 1e6
+            span = Span(self.time, now, joules / seconds, joules / seconds)
+            # Steps that start together cut very short intervals, over which a counter's power is mostly noise.
+            self.window = [self.window[0] + seconds, self.window[1] + joules]
+            if self.window[0] >= self.interval() / 2 or not self.watts:
+                self.watts, self.window = self.window[1] / self.window[0], [0.0, 0.0]
+        self._book(now, span, cpu)
+        self.problem, self.opening = None, False
+
+    def _why_unknown(self, earlier: Mapping[str, Sequence[int]], seconds: float) -> str | None:
+        if earlier.keys() != self.counters.keys():
+            return "the counters changed" if earlier else self.problem or "the first reading came after the start"
+        if seconds > max(self._wrap_s(), 5.0):
+            return f"a counter went unread for {seconds:.0f} s, and may have wrapped twice"
+        for key, (value, top) in self.counters.items():
+            if value < earlier[key][0] and (not top or earlier[key][0] > top):
+                return f"the counter {key} went back, and where it wraps is unknown"
+        return None
+
+    def add_failure(self, now: float, problem: str, cpu: CpuTimes) -> None:
+        self.problem, self.opening = problem, False
+        if not self.counters:  # a counter goes on counting, so its next reading may yet close the gap
+            self._book(now, self._held(min(now - self.time, self.interval()) / 2), cpu)
+            self.watts = None
+
+    def extend(self, now: float, cpu: CpuTimes) -> None:
+        """Book the time since the last sample at that sample's power. For a copy that is not kept."""
+        if self.opening:
+            self.problem = "the sensor had not yet given its first reading"
+        elif not self.is_fresh(now):
+            self.problem = self.problem or "the sensor did not answer in time"
+        self._book(now, None if self.problem else self._held(now - self.time), cpu)
+
+    def _held(self, seconds: float) -> Span | None:
+        return Span(self.time, self.time + seconds, self.watts, self.watts) if self.watts else None
+
+    def _book(self, now: float, span: Span | None, cpu: CpuTimes) -> None:
+        seconds = now - self.time
+        if seconds <= 0:
+            return
+        used = {}
+        for key, account in self.accounts.items():
+            account.seen_s += max(now - max(account.since, self.time), 0)
+            if key in cpu.by_account:
+                used[key] = max(cpu.by_account[key] - account.cpu_s, 0)
+                account.cpu_s += used[key]
+            if self.problem and not (span and span.start <= max(account.since, self.time) and span.end >= now):
+                account.problem = self.problem
+        if span:
+            self._share(span, seconds, max(cpu.busy_s - self.busy_s, 0), cpu.cpus, used)
+        else:
+            self.prepaid_j = 0.0
+        self.time, self.busy_s, self.prepaid_cpu_s = now, cpu.busy_s, 0.0
+
+    def _share(self, span: Span, seconds: float, busy_s: float, cpus: int, used: Mapping[str, float]) -> None:
+        covered_s, joules = span.since(span.start)
+        self.total_j += joules
+        outermost = self._outermost(used)
+        steps_cpu_s = sum(used[key] for key in outermost) + self.prepaid_cpu_s
+        # /proc/stat counts in ticks and cpu.stat lags a little, so the steps can seem to exceed the whole.
+        if self.idle_watts is None:
+            pool_j, pool_cpu_s = joules, max(cpus * seconds, steps_cpu_s)
+        else:
+            pool_j, pool_cpu_s = max(joules - self.idle_watts * covered_s, 0), max(busy_s, steps_cpu_s)
+        price = pool_j / pool_cpu_s if pool_cpu_s else 0.0
+        owed_j = sum(used[key] for key in outermost) * price + self.prepaid_j
+        steps_j = min(owed_j, joules)
+        self.prepaid_j = owed_j - steps_j
+        other_j = min(max(min(busy_s, pool_cpu_s) - steps_cpu_s, 0) * price, joules - steps_j)
+        for key, account in self.accounts.items():
+            own_s, own_j = span.since(account.since)
+            part = own_j / joules if joules else 0.0
+            account.covered_s += own_s
+            account.previous_j, account.node_j = account.node_j, account.node_j + own_j
+            account.joules += min(used.get(key, 0) * price, own_j)
+            account.steps_j += steps_j * part
+            account.other_j += other_j * part
+            account.pool_j += pool_j * part
+            account.pool_cpu_s += pool_cpu_s * own_s / covered_s if own_s else 0
+
+    def _outermost(self, keys: Mapping[str, float]) -> list[str]:
+        """A step inside another is billed, but its CPU time is already in the outer one's."""
+        found, last = [], None
+        for folder, key in sorted((f"{self.accounts[key].cgroup}/", key) for key in keys):
+            if last is None or not folder.startswith(last):
+                found.append(key)
+                last = folder
+        return found
+
+    def close_account(self, key: str, final: Share) -> None:
+        """`final` is the account in an extended copy. The next sample counts what it adds as the steps'."""
+        if final.cgroup and key in self._outermost({k: 0 for k, account in self.accounts.items() if account.cgroup}):
+            self.prepaid_j += final.joules - self.accounts[key].joules
+            self.prepaid_cpu_s += final.cpu_s - self.accounts[key].cpu_s
+        del self.accounts[key]

@@ -1,0 +1,105 @@
+"""Finds what this host allows by making a real, empty step and trying each tracker on it."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jobacct.cgroup import readers
+from jobacct.cgroup.group import Cgroup, CgroupError
+from jobacct.collector.config import Settings
+from jobacct.collector.core.errors import UnavailableError
+from jobacct.collector.energy.check import check_sources
+from jobacct.collector.host.folders import make_own_dir, state_dir
+from jobacct.collector.step.plan import new_job_id
+from jobacct.collector.step.step_cgroups import StepCgroups
+from jobacct.collector.trackers.base import Setup
+from jobacct.collector.trackers.choice import TRACKERS, open_named
+from jobacct.collector.trackers.table import ProcessTable, Scope
+
+# For each controller: a file that it brings, what it gives, and what happens without it.
+_CONTROLLERS = {
+    "memory": (
+        "memory.stat",
+        "the kernel enforces --mem and --swap",
+        "the collector enforces --mem; --swap is refused",
+    ),
+    "cpu": ("cpu.max", "the kernel enforces --cpus", "--cpus is refused; CPU time is still exact"),
+    "io": ("io.stat", "block I/O is exact", "block I/O is attributed by the tracker"),
+    "pids": ("pids.max", "the kernel enforces --pids", "--pids is refused"),
+}
+_PEAKS = {
+    "exact": "exact: every change in the step's own memory cgroup",
+    "attributed": "attributed: every change that the step's processes make, but not pages that others free",
+    "sampled": "sampled: a spike between two samples is missed",
+}
+
+
+class Check(NamedTuple):
+    topic: str
+    ok: bool
+    detail: str
+    fix: str | None = None
+
+
+def check_host(settings: Settings) -> Iterator[Check]:
+    host = os.uname()
+    yield Check("kernel", True, f"{host.release} on {host.machine}")
+    root = os.geteuid() == 0
+    yield Check("root", root, "yes" if root else "no: BPF, netlink and --user are out of reach", "use sudo")
+    try:
+        cgroups = StepCgroups.make(new_job_id(), "doctor", lambda path: None)
+    except CgroupError as error:
+        yield Check("cgroup", False, *_split(error))
+        yield from _trackers(None, settings)
+    else:
+        try:
+            findings = [*_cgroup(cgroups), *_trackers(cgroups.cgroup, settings)]
+        finally:
+            cgroups.remove()
+            cgroups.close()
+        yield from findings
+    for source in check_sources(settings):
+        yield Check(f"energy {source.name}", source.usable, source.detail + " (chosen)" * source.chosen, source.fix)
+    try:
+        yield Check("history", True, make_own_dir(state_dir()))
+    except UnavailableError as error:
+        yield Check("history", False, *_split(error))
+
+
+def _split(error: Exception) -> tuple[str, str | None]:
+    cause, _, fix = str(error).partition("; ")
+    return cause, fix or None
+
+
+def _cgroup(cgroups: StepCgroups) -> Iterator[Check]:
+    cgroup, hierarchy = cgroups.cgroup, cgroups.hierarchy
+    assert cgroup and hierarchy
+    base = os.path.dirname(os.path.dirname(cgroup.path))
+    yield Check("cgroup", True, f"{'hybrid' if hierarchy.hybrid else 'unified'} hierarchy; steps go in {base}")
+    fix = "start jobacct alone in a cgroup that is delegated this controller: systemd-run --scope -p Delegate=yes"
+    if hierarchy.hybrid:
+        fix = "cgroup v1 holds it: boot with systemd.unified_cgroup_hierarchy=1"
+    for name, (file, gain, loss) in _CONTROLLERS.items():
+        yield Check(f"{name} controller", cgroup.has(file), gain if cgroup.has(file) else loss, fix)
+    stalls = readers.read_pressure(cgroup, "cpu").some_usec is not None
+    yield Check("pressure", stalls, "stall times are " + ("recorded" if stalls else "null"), "boot with psi=1")
+
+
+def _trackers(cgroup: Cgroup | None, settings: Settings) -> Iterator[Check]:
+    peak = None
+    for name in TRACKERS:
+        step = Scope(cgroup)
+        try:
+            tracker = open_named(name, Setup(step, ProcessTable(lambda batch: None), settings, 1 << 16))
+        except UnavailableError as error:
+            yield Check(f"tracker {name}", False, *_split(error))
+            continue
+        with contextlib.closing(tracker):
+            chosen = peak is None and settings.tracker in ("auto", name)
+            if chosen:
+                peak = tracker.read(new_interval=False)[step].figures.get("memory.peak_bytes", (0, "sampled"))[1]
+        yield Check(f"tracker {name}", True, "works" + " (chosen)" * chosen)
+    if peak:
+        fix = "get the memory controller" if peak == "attributed" else "get the bpf tracker, with --memory-peak exact"
+        yield Check("memory peak", peak == "exact", _PEAKS[peak], fix)

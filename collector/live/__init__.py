@@ -1,1 +1,0 @@
-"""Running steps: how they are found, asked and steered, also after their collector has died."""

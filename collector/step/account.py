@@ -1,0 +1,136 @@
+"""The figures of a step or a task: the tracker's, overlaid with its cgroup's, and carried from reading to reading."""
+
+import contextlib
+from collections.abc import Iterable
+
+from jobacct.cgroup import readers
+from jobacct.cgroup.group import Cgroup
+from jobacct.collector.core.record import Source, StepRecord, Usage
+from jobacct.collector.host import procfs
+from jobacct.collector.host.folders import sysfs
+from jobacct.collector.trackers.base import Figures, ScopeReading, has_memcg
+from jobacct.collector.trackers.table import Scope
+
+_NEVER_FALL = ("cpu.total_s", "io.read_bytes", "io.write_bytes", "memory.major_faults")
+_PEAKS = {
+    "memory.peak_bytes": "memory.current_bytes",
+    "memory.virtual_peak_bytes": "memory.virtual_bytes",
+    "memory.charged_peak_bytes": "memory.charged_bytes",
+    "memory.swap_peak_bytes": "memory.swap_bytes",
+    "processes.peak": "processes.running",
+}
+_NOT_IN_RECORD = ("memory.charged_bytes", "memory.swap_bytes")
+
+
+def cgroup_figures(cgroup: Cgroup, with_pressure: bool) -> Figures:
+    """Empty if the cgroup has gone."""
+    cpu = readers.read_cpu_stat(cgroup)
+    if cpu.usage_usec is None:
+        return {}
+    times = {"cpu.total_s": cpu.usage_usec, "cpu.user_s": cpu.user_usec, "cpu.system_s": cpu.system_usec}
+    times["cpu.throttled_s"] = cpu.throttled_usec
+    for resource in ("cpu", "memory", "io") if with_pressure else ():
+        times[f"pressure.{resource}_some_s"], times[f"pressure.{resource}_full_s"] = readers.read_pressure(
+            cgroup, resource
+        )
+    times.pop("pressure.cpu_full_s", None)
+    counts: dict[str, float | None] = {key: None if usec is None else usec / 1e6 for key, usec in times.items()}
+    if io := readers.read_io_stat(cgroup):
+        counts["io.block_read_bytes"], counts["io.block_write_bytes"] = io
+    memory = readers.read_memory_stat(cgroup)
+    if memory.anon is not None:
+        counts["memory.cache_bytes"] = None if memory.file is None else max(memory.file - (memory.shmem or 0), 0)
+        counts["memory.major_faults"] = memory.pgmajfault
+        counts["memory.oom_kills"] = readers.read_memory_events(cgroup).oom_kill
+        for key, file in ("charged", "memory"), ("swap", "memory.swap"):
+            peak = counts[f"memory.{key}_peak_bytes"] = readers.read_number(cgroup, f"{file}.peak")
+            if peak is None:
+                counts[f"memory.{key}_bytes"] = readers.read_number(cgroup, f"{file}.current")
+    figures: Figures = {key: (value, "exact") for key, value in counts.items() if value is not None}
+    if memory.anon is not None:
+        figures["memory.current_bytes"] = memory.anon + (memory.shmem or 0), "sampled"
+    return figures
+
+
+def fill(target: StepRecord | Usage, figures: Figures) -> None:
+    for key, (value, _) in figures.items():
+        if key not in _NOT_IN_RECORD:
+            part, _, name = key.partition(".")
+            setattr(getattr(target, part), name, value)
+
+
+class Account:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.figures: Figures = {}
+        self.retired = False  # its figures are final
+        self.vanished = False  # somebody removed the cgroup, so the figures are the last that were seen
+        self.adopted = False  # holds memory that was charged elsewhere before it came
+        self.gap = False  # the tracker did not see all of its life, so the tracker's figures are lower bounds
+        self.baseline: dict[str, float] = {}  # what its processes had used before they came
+        self._had_memcg = has_memcg(scope.cgroup)
+        self._weighted_khz = self._weighed_s = 0.0
+
+    def sources(self) -> dict[str, Source]:
+        return {key: source for key, (_, source) in sorted(self.figures.items()) if key not in _NOT_IN_RECORD}
+
+    def update(self, reading: ScopeReading) -> None:
+        earlier, figures, cgroup = self.figures, dict(reading.figures), self.scope.cgroup
+        for key, used in self.baseline.items():
+            if key in figures:
+                figures[key] = max(figures[key][0] - used, 0), figures[key][1]
+        if self.gap:
+            figures = {key: (value, "sampled") for key, (value, _) in figures.items()}
+        if cgroup:
+            self._overlay(figures, cgroup)
+        self._weigh_frequency(figures, reading.busy_cpus)
+        for key in _NEVER_FALL:
+            if key in earlier and key in figures and figures[key][0] < earlier[key][0]:
+                figures[key] = earlier[key][0], figures[key][1]
+        for peak, level in _PEAKS.items():
+            seen = [
+                known[key][0] for known, key in ((figures, peak), (figures, level), (earlier, peak)) if key in known
+            ]
+            if peak in figures:
+                figures[peak] = max(seen), figures[peak][1]
+            elif any(seen) or (seen and level == "memory.swap_bytes"):  # a level seen only at 0 was simply missed
+                figures[peak] = max(seen), "sampled"
+        if "memory.current_bytes" in figures:
+            figures.setdefault("memory.interval_peak_bytes", figures["memory.current_bytes"])
+        self.figures = figures
+
+    def _overlay(self, figures: Figures, cgroup: Cgroup) -> None:
+        own = cgroup_figures(cgroup, with_pressure=self.scope.rank is None)
+        if not own:
+            self.vanished = True
+            figures |= {key: (value, "sampled") for key, (value, _) in self.figures.items() if key not in figures}
+            return
+        sampled = own.pop("memory.current_bytes", None)
+        figures |= own
+        followed = figures.get("memory.current_bytes", (0, "sampled"))[1] != "sampled"
+        blind_spot = self.adopted or (self._had_memcg and sampled is None)
+        if sampled and not followed:
+            figures["memory.current_bytes"] = sampled
+        if blind_spot or "memory.current_bytes" not in figures:
+            if held := procfs.anon_and_shmem_bytes(cgroup.pids()):
+                figures["memory.current_bytes"] = (
+                    max(sum(held), figures.get("memory.current_bytes", (0,))[0]),
+                    "sampled",
+                )
+            if "memory.peak_bytes" in figures:
+                figures["memory.peak_bytes"] = figures["memory.peak_bytes"][0], "sampled"
+
+    def _weigh_frequency(self, figures: Figures, cpus: Iterable[int]) -> None:
+        spent_s = figures.get("cpu.total_s", (0,))[0] - self.figures.get("cpu.total_s", (0,))[0]
+        if spent_s > 0 and (speeds := [khz for cpu in cpus if (khz := _frequency_khz(cpu))]):
+            self._weighted_khz += spent_s * sum(speeds) / len(speeds)
+            self._weighed_s += spent_s
+        if self._weighed_s:
+            figures["cpu.frequency_khz"] = round(self._weighted_khz / self._weighed_s), "sampled"
+
+
+def _frequency_khz(cpu: int) -> int | None:
+    path = sysfs(f"devices/system/cpu/cpu{cpu}/cpufreq/scaling_cur_freq")
+    with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+        return int(file.read())
+    return None
