@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-X", "--allocations", action="store_true", help="only each job's own row, without its steps")
     add("--per-node", action="store_true", help="a row for each node of a step")
     add("-T", "--truncate", action="store_true", help="cut Start, End, Elapsed and CPUTime to the window")
-    add("-a", "--allusers", action="store_true", help="for sacct's sake: root sees all users anyway")
+    add("-a", "--allusers", action="store_true", help="as root, also look in the homes that autofs would have to mount")
     add("-D", "--duplicates", action="store_true", help="for sacct's sake: every run of an id is listed anyway")
     add("-L", "--allclusters", "--local", action="store_true", help="for sacct's sake: there is one history")
     for flag, name in _SCHEDULERS.items():
@@ -79,11 +79,14 @@ def main(args: argparse.Namespace) -> int:
     columns = os.environ.get("SACCT_FORMAT") or sacct.DEFAULT
     named = {parse_job_step(item) for item in split_lists(args.jobs) or ()}
     wanted = _filter(args, frozenset(job for job, _ in named) or None)
-    with open_history(args, split_lists(args.user)) as history:
+    with open_history(args, split_lists(args.user), args.allusers) as history:
         rows = _rows(history, args, wanted, named)
         if args.json and not args.helpformat:
-            records = ",\n".join(json.dumps(record.to_dict()) for _, record in rows)
-            print(f"[\n{records}\n]" if records else "[]")
+            opening = "[\n"
+            for _, record in rows:
+                print(opening, json.dumps(record.to_dict()), sep="", end="")
+                opening = ",\n"
+            print("[]" if opening == "[\n" else "\n]")
             return 0
         lines = (sacct.row(job, record, wanted.window if args.truncate else None) for job, record in rows)
         if args.csv and not args.helpformat:
@@ -112,10 +115,8 @@ def _filter(args: argparse.Namespace, jobs: frozenset[str] | None) -> Filter:
 def _rows(
     history: History, args: argparse.Namespace, wanted: Filter, named: set[tuple[str, str | None]]
 ) -> Iterator[tuple[Job, StepRecord]]:
-    jobs = history.jobs(wanted.window)
-    if not jobs and sys.stderr.isatty() and not (args.jobs or args.starttime or args.endtime):
-        history.warnings.append("no job has run since midnight; -S now-7days looks further back")
-    for job in jobs:
+    job = None
+    for job in history.jobs(wanted.selection()):
         steps = [step for step in job.steps.values() if not named or named & {(job.id, None), (job.id, step.name)}]
         if not steps or not wanted.accepts(job.total):
             continue
@@ -125,6 +126,8 @@ def _rows(
             parts = [part.record for part in step.parts]
             if ran_within(parts, wanted.window):
                 yield from ((job, record) for record in (parts if args.per_node else [step.record]))
+    if not job and os.isatty(2) and not (args.jobs or args.starttime or args.endtime):
+        history.warn("no such job has run since midnight; -S now-7days looks further back")
 
 
 def _print_csv(args: argparse.Namespace, rows: Iterator[StepRecord], default: str) -> None:

@@ -7,18 +7,19 @@ import signal
 import threading
 from collections.abc import Callable
 
+from jobacct.cgroup.group import Cgroup
 from jobacct.collector.cli.outputs import Outputs, add_output_arguments
 from jobacct.collector.cli.run import MEASURING
 from jobacct.collector.config import add_options, load_settings
+from jobacct.collector.core.ending import Exits
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.record import Exit
 from jobacct.collector.core.units import parse_duration
 from jobacct.collector.host import procfs
 from jobacct.collector.launch.signals import give_up
-from jobacct.collector.step.measurement import check_pid
 from jobacct.collector.step.plan import Plan, new_job_id
-from jobacct.collector.step.running import Supervisor
-from jobacct.collector.step.session import Session
+from jobacct.collector.step.running import RunningStep
+from jobacct.collector.step.tasks import check_pid
 from jobacct.collector.trackers import procstat
 
 EXAMPLE = """
@@ -51,15 +52,14 @@ def _owner(args: argparse.Namespace) -> int:
     return uid
 
 
-def _follow(session: Session, args: argparse.Namespace) -> Callable[[], bool]:
+def _follow(step: RunningStep, args: argparse.Namespace, held: contextlib.ExitStack) -> Callable[[], bool]:
     """Begin, and return a test of whether the target still runs."""
-    step, cgroup = session.step, session.step.cgroups.cgroup
-    if cgroup is None:
-        session.begin()
+    if step.container.path is None:
         step.note("CPU time and I/O include what the living processes had used before we came")
-        step.place(step.new_task(0, 0), args.pid, fresh=False)
+        step.add_task(args.pid, 0, 0)
         start = found.start_ticks if (found := procfs.status(args.pid)) else None
         return lambda: procfs.is_running(args.pid, start)
+    cgroup = held.enter_context(contextlib.closing(Cgroup(step.container.path)))
     if not cgroup.has("cgroup.events"):
         raise InputError(f"{cgroup.path} is the whole node; give a cgroup below it")
     owners = set()
@@ -68,7 +68,7 @@ def _follow(session: Session, args: argparse.Namespace) -> Callable[[], bool]:
             owners.add(os.stat(f"/proc/{pid}").st_uid)
     if owners - {os.geteuid()}:
         raise UnavailableError(f"{cgroup.path} holds another user's processes; only they and root may attach to it")
-    session.begin()
+    step.begin()
     return cgroup.populated
 
 
@@ -78,23 +78,18 @@ def main(args: argparse.Namespace) -> int:
     plan = Plan(settings, new_job_id(), "0", _owner(args), published=False, contained=False, owns_process=True)
     if args.pid is not None:
         plan = plan._replace(command=procstat.read_argv(args.pid)[0] or ())
-    with contextlib.closing(Outputs(args, settings)) as outputs:
+    with contextlib.closing(Outputs(args, settings)) as outputs, contextlib.ExitStack() as held:
         signal.pthread_sigmask(signal.SIG_BLOCK, _DETACH)
-        supervisor = Supervisor(plan._replace(observers=outputs.observers))
-        supervisor.borrowed = args.cgroup
+        step, exits = RunningStep(plan._replace(observers=outputs.observers, borrowed=args.cgroup)), None
         try:
-            with supervisor.opened() as session:
-                running, step = _follow(session, args), session.step
-                step.read()
-                supervisor.set_interval(settings.freq.task)
-            while running() and not (duration_s and step.elapsed_s() >= duration_s):
+            running = _follow(step, args, held)
+            step.read()
+            step.set_interval(settings.freq.task)
+            while running() and not (duration_s and step.elapsed_s >= duration_s):
                 if signal.sigtimedwait(_DETACH, _LOOK_EVERY_S):
                     break
-            with supervisor.locked():
-                if running():
-                    step.verdict, step.exit, step.reason = "RUNNING", Exit(), "detached"
+            exits = Exits(verdict="RUNNING", reason="detached", exit=Exit()) if running() else None
         finally:
-            record = supervisor.close()
-        assert record
+            record = step.finish(exits).record
         threading.Thread(target=lambda: give_up(signal.sigwait(_DETACH)), name="jobacct-signals", daemon=True).start()
         return 0 if outputs.write(record, attached=True) else 125

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import json
 
-from jobacct.collector.cli.outputs import tell
+from jobacct.collector.cli.outputs import tell, warn
 from jobacct.collector.cli.run import exit_status, launch, request_from
 from jobacct.collector.compare.comparison import compare
 from jobacct.collector.compare.polling import PollingWitness
@@ -38,7 +38,8 @@ def main(args: argparse.Namespace) -> int:
         settings.freq = settings.freq._replace(task=_USUAL_PERIOD_S)
     request, witness = request_from(args, settings), PollingWitness()
     with contextlib.nullcontext() if args.json is None else OutputFile(args.json) as file:
-        launcher, record = launch(request, [witness])
+        launcher, (record, not_stored, warnings) = launch(request, [witness])
+        warn(*filter(None, [not_stored]), *warnings)
         if launcher.failure:
             raise launcher.failure
         comparison = compare(record, witness, launcher.rusages, settings.freq.task)

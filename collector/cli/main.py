@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,14 @@ COMMANDS = {
     "doctor": ("doctor", "say what this host allows, and how to get the rest"),
     "completion": ("completion", "print a shell completion script"),
 }
+# These first finish the steps whose collector was killed. Only the second kind kills what those left running.
+_READ_STEPS = ("stat", "acct", "report", "tree")
+_END_STEPS = ("run", "compare", "cancel", "daemon")
+
+
+class _ClosedOutput(io.TextIOBase):
+    def write(self, text: str) -> NoReturn:
+        raise InputError("standard output is closed", "redirect it to a file or to /dev/null")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -89,16 +98,17 @@ def _dispatch(argv: Sequence[str]) -> int:
         hint = "".join(f"did you mean {match!r}? " for match in get_close_matches(name, COMMANDS, 1))
         raise InputError(f"{name!r} is not a command; {hint}see 'jobacct --help'")
     args = command_parser(name).parse_args(argv[1:])
-    recover_orphans()
+    if name in _READ_STEPS or name in _END_STEPS:
+        recover_orphans(kill_leftovers=name in _END_STEPS)
     status: int = args.command_main(args)
     return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.stdout = sys.stdout or _ClosedOutput()
     try:
         status = _dispatch(sys.argv[1:] if argv is None else argv)
-        if sys.stdout:
-            sys.stdout.flush()
+        sys.stdout.flush()
         return status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits

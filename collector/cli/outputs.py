@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Callable
 
 from jobacct.collector.config import Settings
@@ -26,8 +27,12 @@ def tell(text: str) -> None:
     """To stderr, which may be closed, or a pipe that nobody reads any more."""
     data = text.encode(errors="backslashreplace")
     with contextlib.suppress(OSError):
-        while data:
+        while data and sys.stderr:  # if it was closed at the start, its number is some file of ours by now
             data = data[os.write(2, data) :]
+
+
+def warn(*texts: str) -> None:
+    tell("".join(f"jobacct: {printable(text)}\n" for text in dict.fromkeys(texts)))
 
 
 class Outputs:
@@ -68,18 +73,21 @@ class Outputs:
 
         return pack_step(record, self._settings.slurm_protocol or DEFAULT_RELEASE)
 
-    def write(self, record: StepRecord, with_summary: bool = True, attached: bool = False) -> bool:
-        """False if some file could not be written. The summary is then shown even under --quiet: nothing is lost."""
-        errors = [f"jobacct: {printable(observer.fault)}\n" for observer in self.observers if observer.fault]
+    def write(
+        self, record: StepRecord, with_summary: bool = True, attached: bool = False, not_stored: str | None = None
+    ) -> bool:
+        """False if some file could not be written. After any loss the summary is shown even under --quiet."""
+        errors = [observer.fault for observer in self.observers if observer.fault]
         for file, render in sorted(self._files, key=lambda one: one[0].in_place):  # a pipe may never be read
             try:
                 file.commit(render(record))
             except JobacctError as error:
-                errors.append(f"jobacct: {printable(str(error))}\n")
-        if errors or (with_summary and not self._settings.quiet):
+                errors.append(str(error))
+        if errors or not_stored or (with_summary and not self._settings.quiet):
             from jobacct.collector.reports.summary import summary
 
-            tell(summary(record, attached) + "".join(errors))
+            tell(summary(record, attached))
+            warn(*errors)
         return not errors
 
     def close(self) -> None:

@@ -8,8 +8,9 @@ import pwd
 import sys
 from collections.abc import Iterable, Iterator
 
+from jobacct.collector.cli.outputs import warn
 from jobacct.collector.config import load_settings
-from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.text import printable
 from jobacct.collector.core.units import parse_job_step
 from jobacct.collector.history.jobs import Job
@@ -17,17 +18,22 @@ from jobacct.collector.history.reader import History
 
 
 @contextlib.contextmanager
-def open_history(args: argparse.Namespace, users: Iterable[str] | None) -> Iterator[History]:
-    """The history of these users, or all that the caller may see. Its warnings are printed at the end."""
+def open_history(args: argparse.Namespace, users: Iterable[str] | None, every_home: bool = False) -> Iterator[History]:
+    """The history of these users, or all that the caller may see. If a part is away, it raises after the output."""
     uids = None if users is None else frozenset(map(_uid, users))
-    history = History(uids, load_settings({"spool": args.spool, "config": args.config}).spool)
+    history = History(uids, load_settings({"spool": args.spool, "config": args.config}).spool, every_home)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield history
-    finally:
-        for warning in dict.fromkeys(history.warnings):
-            print(f"jobacct: {printable(warning)}", file=sys.stderr)
+        sys.stdout.flush()
+    except BaseException:
+        warn(*(problem.text for problem in history.problems))
+        raise
+    away = next((problem for problem in history.problems if problem.passing), None)
+    warn(*(problem.text for problem in history.problems if problem != away))
+    if away:
+        raise UnavailableError(away.text)
 
 
 def _uid(user: str) -> int:

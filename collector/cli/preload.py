@@ -11,8 +11,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-_NEEDED_NEXT = ("jobacct.collector.trackers.bpf", "jobacct.collector.history.writer")
-
 _thread: threading.Thread | None = None
 _held = contextlib.ExitStack()
 
@@ -43,9 +41,8 @@ def start(arguments: Sequence[str]) -> None:
 def finished() -> Iterator[None]:
     """Wait for the hooks, importing ahead meanwhile, and hold them until the step does."""
     if _thread:
-        for name in _NEEDED_NEXT:
-            if _thread.is_alive():
-                importlib.import_module(name)
+        if _thread.is_alive():
+            importlib.import_module("jobacct.collector.trackers.bpf")
         _thread.join()
         sys.setswitchinterval(0.005)
     with _held:

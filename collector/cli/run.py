@@ -7,16 +7,16 @@ import resource
 from collections.abc import Sequence
 
 from jobacct.collector.cli import preload
-from jobacct.collector.cli.outputs import Outputs, add_output_arguments, tell
+from jobacct.collector.cli.outputs import Outputs, add_output_arguments, warn
 from jobacct.collector.config import Settings, add_options, load_settings
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.observer import Observer
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.core.text import printable
 from jobacct.collector.host import procfs
 from jobacct.collector.launch.launcher import Launcher
 from jobacct.collector.launch.request import Request, make_request
 from jobacct.collector.launch.signals import forward_signals, hold_signals
+from jobacct.collector.step.running import Ending
 
 EXAMPLE = """
 jobacct run -- make -j8
@@ -55,21 +55,21 @@ def _environment() -> dict[str, str]:
     return environment
 
 
-def launch(request: Request, observers: Sequence[Observer]) -> tuple[Launcher, StepRecord]:
+def launch(request: Request, observers: Sequence[Observer]) -> tuple[Launcher, Ending]:
     """Run the step to its end, with this process given over to it."""
     plan = request.plan._replace(observers=observers, owns_process=True)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    launcher = Launcher(request._replace(plan=plan), hold_signals(), open_files=soft)
+    signal_mask = hold_signals()
+    with preload.finished():
+        launcher = Launcher(request._replace(plan=plan), signal_mask, open_files=soft)
     try:
-        with preload.finished():
-            launcher.start()
-        forward_signals(launcher)
+        launcher.start()
+        forward_signals(launcher.step, launcher.early_signals)
         launcher.wait()
     finally:
-        record = launcher.finish()
-    assert record
-    return launcher, record
+        ending = launcher.finish()
+    return launcher, ending
 
 
 def exit_status(record: StepRecord) -> int:
@@ -84,13 +84,9 @@ def main(args: argparse.Namespace) -> int:
     if args.spool and not settings.history:
         raise InputError("--spool copies the step from the history; drop it, or --no-history")
     with contextlib.closing(Outputs(args, settings)) as outputs:
-        launcher, record = launch(request, outputs.observers)
-        written = outputs.write(record, with_summary=launcher.failure is None)
-    if settings.spool and settings.history:
-        from jobacct.collector.history.sender import Outbox
-
-        if problem := Outbox(settings).send_now(record):
-            tell(f"jobacct: {printable(problem)}\n")
+        launcher, (record, not_stored, warnings) = launch(request, outputs.observers)
+        written = outputs.write(record, with_summary=launcher.failure is None, not_stored=not_stored)
+    warn(*warnings)
     if launcher.failure:
         raise launcher.failure
     return exit_status(record) or (0 if written else 125)

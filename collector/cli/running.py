@@ -4,12 +4,11 @@ import contextlib
 import os
 import time
 
-from jobacct.collector.cli.outputs import tell
+from jobacct.collector.cli.outputs import warn
 from jobacct.collector.core.errors import InputError, JobacctError
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.core.text import printable
 from jobacct.collector.core.units import parse_job_step
-from jobacct.collector.step.control_client import LiveStep, NoCollectorError, NotYoursError, ask, live_steps
+from jobacct.collector.step.control_client import Address, NoCollectorError, NotYoursError, ask, live_steps
 from jobacct.collector.step.lock_file import LockFile
 
 _TRIES = 10
@@ -27,32 +26,30 @@ def ask_steps(name: str | None, request: str) -> list[StepRecord]:
         try:
             records.append(_ask_or_act(step, request))
         except JobacctError as error:
-            if os.path.lexists(step.claim_path):
+            if os.path.lexists(step.lock_path):
                 errors.append(error)
     if name is not None and not records:
         if refusals := [error for error in errors if not isinstance(error, NoCollectorError)]:
             raise refusals[0]
         raise NotRunningError(f"{name} is not running on this node; 'jobacct acct -j {name}' shows it if it has ended")
-    for problem in errors:
-        if not isinstance(problem, NotYoursError | NoCollectorError):
-            tell(f"jobacct: {printable(str(problem))}\n")
+    warn(*(str(error) for error in errors if not isinstance(error, NotYoursError | NoCollectorError)))
     return records
 
 
-def _ask_or_act(step: LiveStep, request: str) -> StepRecord:
+def _ask_or_act(step: Address, request: str) -> StepRecord:
     for tries_left in reversed(range(_TRIES)):
         try:
             return ask(step, request)
         except NoCollectorError:
-            if claim := LockFile.of_orphan(step.claim_path):
+            if lock := LockFile.of_orphan(step.lock_path):
                 break
-            if not tries_left or not os.path.lexists(step.claim_path):
+            if not tries_left or not os.path.lexists(step.lock_path):
                 raise
-            time.sleep(0.02)  # every jobacct command locks an orphan's claim for a moment, to see if it has ended
+            time.sleep(0.02)  # other commands hold an orphan's lock file for a moment, to see if it has ended
     from jobacct.collector.step.orphan import Orphan
 
-    assert claim
-    with contextlib.closing(Orphan(claim)) as orphan:
+    assert lock
+    with contextlib.closing(Orphan(lock)) as orphan:
         if not orphan.is_described():
             raise NoCollectorError(f"step {step} is starting")
         record = orphan.record()

@@ -1,8 +1,6 @@
-"""Writes `--tree` from a thread of its own. The poll thread has limits to enforce, and a file system can hang."""
+"""Writes `--tree` through a worker. The poll thread has limits to enforce, and a file system can hang."""
 
 import json
-import queue
-import threading
 from collections.abc import Sequence
 from typing import IO, cast
 
@@ -10,6 +8,7 @@ from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.core.observer import Observer
 from jobacct.collector.core.record import Process, StepRecord
 from jobacct.collector.host.output import OutputFile
+from jobacct.collector.host.worker import Worker
 
 _MOST_LINES_WAITING = 200_000
 
@@ -21,13 +20,9 @@ class TreeWriter(Observer):
             import tempfile
 
             self._stream = tempfile.TemporaryFile()  # noqa: SIM115
-        self._batches: queue.SimpleQueue[Sequence[Process] | None] = queue.SimpleQueue()
         self._sent = self._written = 0  # each is changed by one thread
-        self._error: OSError | None = None
-        self._thread = threading.Thread(target=self._write, name="jobacct-tree", daemon=True)
-
-    def started(self, record: StepRecord) -> None:
-        self._thread.start()  # only now, so that it inherits the launcher's signal mask
+        self._error: Exception | None = None
+        self._worker = Worker("tree", lambda error: setattr(self, "_error", error))
 
     def processes_ended(self, processes: Sequence[Process]) -> None:
         if self._error:
@@ -35,24 +30,15 @@ class TreeWriter(Observer):
         if self._sent - self._written > _MOST_LINES_WAITING:
             raise JobacctError(f"the tree {self._file.path!r} ends early: its file system does not keep up")
         self._sent += len(processes)
-        self._batches.put(processes)
+        self._worker.submit(lambda: self._write(processes))
 
-    def _write(self) -> None:
-        try:
-            for batch in iter(self._batches.get, None):
-                self._stream.write("".join(json.dumps(one.to_dict()) + "\n" for one in batch).encode())
-                self._written += len(batch)
-        except OSError as error:
-            self._error = error
-
-    def close(self) -> None:
-        self._batches.put(None)
+    def _write(self, processes: Sequence[Process]) -> None:
+        self._stream.write("".join(json.dumps(one.to_dict()) + "\n" for one in processes).encode())
+        self._written += len(processes)
 
     def rest(self, _record: StepRecord) -> bytes:
         """Wait until the file has been given every line."""
-        self.close()
-        if self._thread.is_alive():
-            self._thread.join()
+        self._worker.wait()
         if self._file.in_place and not self._error:
             try:
                 with self._stream:
@@ -61,5 +47,5 @@ class TreeWriter(Observer):
             except OSError as error:
                 self._error = error
         if self._error:
-            raise JobacctError(f"cannot write {self._file.path!r}: {self._error.strerror}")
+            raise JobacctError(f"cannot write {self._file.path!r}: {getattr(self._error, 'strerror', self._error)}")
         return b""

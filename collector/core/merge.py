@@ -4,31 +4,19 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, TypeVar
 
 from jobacct.collector.core.errors import InputError
-from jobacct.collector.core.record import CommandTotal, Container, Exit, Pressure, Quality, Source, State, StepRecord
+from jobacct.collector.core.figures import FIGURES, merged_by
+from jobacct.collector.core.record import LIVE_STATES, CommandTotal, Container, Exit, Quality, Source, State, StepRecord
 
 T = TypeVar("T")
 _Span = tuple[float, float]
 
-_LIVE: tuple[State, ...] = ("RUNNING", "SUSPENDED")
-_STATES: tuple[State, ...] = (*_LIVE, "OUT_OF_MEMORY", "TIMEOUT", "CANCELLED", "FAILED", "LOST", "COMPLETED")
+_STATES: tuple[State, ...] = (*LIVE_STATES, "OUT_OF_MEMORY", "TIMEOUT", "CANCELLED", "FAILED", "LOST", "COMPLETED")
 _SOURCES: tuple[Source, ...] = ("exact", "attributed", "sampled")
-
-_COUNTERS = (
-    *("cpu.user_s", "cpu.system_s", "cpu.total_s", "cpu.throttled_s", "memory.major_faults", "memory.oom_kills"),
-    *("io.read_bytes", "io.write_bytes", "io.block_read_bytes", "io.block_write_bytes", "energy.joules"),
-    *("processes.count", "processes.left", "limits.cpu_time_s", "quality.lost_events", "quality.collector_cpu_s"),
-)
-_PEAKS = (
-    *("memory.peak_bytes", "memory.charged_peak_bytes", "memory.swap_peak_bytes", "memory.virtual_peak_bytes"),
-    *("memory.interval_peak_bytes", "processes.peak"),
-)
-_ALLOWANCES = ("limits.mem_bytes", "limits.swap_bytes", "limits.vsize_bytes", "limits.cpus", "limits.pids")
-_LATEST = ("memory.current_bytes", "memory.cache_bytes", "memory.virtual_bytes", "processes.running")
 
 
 def merge_records(records: Iterable[StepRecord]) -> StepRecord:
@@ -40,13 +28,12 @@ def merge_records(records: Iterable[StepRecord]) -> StepRecord:
         return copy.deepcopy(parts[0])
     merged = _identity(parts)
     merged.quality = _quality(parts)
-    for key in _COUNTERS:
+    for key in merged_by("sum"):
         _set(merged, key, _total(_values(parts, key)))
     _merge_levels(merged, parts)
     _merge_times(merged, parts)
     _merge_energy(merged, parts)
-    for stall in fields(Pressure):  # a time to hold against `elapsed_s`, so the worst node's
-        key = f"pressure.{stall.name}"
+    for key in merged_by("worst node"):
         _set(merged, key, _most(_total(_values(node, key)) for node in _by_node(parts)))
     khz = _mean(_values(parts, "cpu.frequency_khz"), _values(parts, "cpu.total_s"))
     merged.cpu.frequency_khz = None if khz is None else round(khz)
@@ -82,7 +69,7 @@ def _identity(parts: list[StepRecord]) -> StepRecord:
         uid=_common(_values(parts, "uid")),
         state=worst.state,
         reason=worst.reason,
-        exit=Exit() if worst.state in _LIVE else worst.exit,
+        exit=Exit() if worst.state in LIVE_STATES else worst.exit,
         container=_common(_values(parts, "container")) or Container(),
         oom=next(filter(None, _values(parts, "oom")), None),
     )
@@ -114,10 +101,11 @@ def _label(part: StepRecord) -> str:
 def _merge_levels(merged: StepRecord, parts: list[StepRecord]) -> None:
     """Peaks, limits and current values: these add up only between parts that may have run at once."""
     nodes = _by_node(parts)
-    live = _by_node([part for part in parts if part.state in _LIVE]) or nodes
-    for key in (*_PEAKS, *_ALLOWANCES, *_LATEST):
-        _set(merged, key, _total(_at_once(node, key) for node in (live if key in _LATEST else nodes)))
-    summed = [key for key in _PEAKS if (bound := attrgetter(key)(merged)) and bound > max(_values(parts, key))]
+    live = _by_node([part for part in parts if part.state in LIVE_STATES]) or nodes
+    for key in merged_by("peak", "limit", "latest"):
+        _set(merged, key, _total(_at_once(node, key) for node in (live if FIGURES[key].merge == "latest" else nodes)))
+    peaks = merged_by("peak")
+    summed = [key for key in peaks if (bound := attrgetter(key)(merged)) and bound > max(_values(parts, key))]
     if summed:
         merged.quality.notes.append(
             f"these are upper bounds, sums of peaks that need not have coincided: {', '.join(summed)}"

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 
+from jobacct.collector.core.ending import is_provisional
 from jobacct.collector.core.record import StepRecord
 
 _SLURMS_CGROUP = re.compile(r"slurmstepd\.scope/[^/]+/step_[^/]+/user\Z")
@@ -29,6 +30,6 @@ def _host(record: StepRecord) -> str:
 
 
 def _end(record: StepRecord) -> float:
-    if record.state == "LOST" and record.end_unix_s is None:
+    if is_provisional(record):
         return (record.start_unix_s or 0) + (record.elapsed_s or 0)
     return record.end_unix_s or math.inf

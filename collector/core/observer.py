@@ -19,9 +19,6 @@ class Observer:
     def sampled(self, record: StepRecord) -> None:
         """A periodic sample was taken."""
 
-    def paused(self) -> None:
-        """The step is idle, so the last sample may stay the last for a long time."""
-
     def processes_ended(self, processes: Sequence[Process]) -> None:
         """These processes are final. A child may come before or after its parent."""
 

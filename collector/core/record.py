@@ -1,7 +1,7 @@
 """The step record. Field names are the JSON keys (docs/record.md); None means unknown, never zero."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, TypeVar, dataclass_transform
+from typing import Any, Literal, NamedTuple, Self, TypeVar, dataclass_transform
 
 from jobacct.collector.core.plain import from_plain, to_plain
 
@@ -9,6 +9,26 @@ SCHEMA = 1
 
 State = Literal["RUNNING", "SUSPENDED", "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "LOST"]
 Source = Literal["exact", "attributed", "sampled"]
+LIVE_STATES: tuple[State, ...] = ("RUNNING", "SUSPENDED")
+
+
+class Figure(NamedTuple):
+    """What a number in the record is. Merging, readings, recovery and metrics follow from this (figures.py)."""
+
+    unit: Literal["seconds", "bytes", "joules", "watts", "khz", "count"]
+    merge: Literal[
+        "sum",  # a counter
+        "worst node",  # a counter of time to hold against `elapsed_s`
+        "peak",  # adds up over records that may have run at once, to an upper bound
+        "limit",  # adds up likewise, and exactly
+        "latest",  # a level now, which adds up over the records that still run
+        "own",  # merge.py has a rule for it alone
+    ]
+    level: str | None = None  # for a peak over the step's life, the key of what it is the peak of
+
+
+def _figure(*declaration: Any) -> Any:
+    return field(default=None, metadata={Figure: Figure(*declaration)})
 
 
 class Part:
@@ -55,59 +75,59 @@ class Exit(Part):
 
 @_part
 class Cpu(Part):
-    user_s: float | None = None
-    system_s: float | None = None
-    total_s: float | None = None
-    throttled_s: float | None = None
-    frequency_khz: int | None = None  # weighted by CPU time
+    user_s: float | None = _figure("seconds", "sum")
+    system_s: float | None = _figure("seconds", "sum")
+    total_s: float | None = _figure("seconds", "sum")
+    throttled_s: float | None = _figure("seconds", "sum")
+    frequency_khz: int | None = _figure("khz", "own")  # weighted by CPU time
 
 
 @_part
 class Memory(Part):
-    peak_bytes: int | None = None  # anonymous + shared, each page once
-    current_bytes: int | None = None  # the same measure, at this reading
-    interval_peak_bytes: int | None = None  # the same measure, since the previous periodic sample
-    cache_bytes: int | None = None
-    charged_peak_bytes: int | None = None
-    swap_peak_bytes: int | None = None
-    virtual_bytes: int | None = None
-    virtual_peak_bytes: int | None = None
-    major_faults: int | None = None
-    oom_kills: int | None = None
+    peak_bytes: int | None = _figure("bytes", "peak", "memory.current_bytes")
+    current_bytes: int | None = _figure("bytes", "latest")  # anonymous + shared, each page once
+    interval_peak_bytes: int | None = _figure("bytes", "peak")  # since the previous periodic sample
+    cache_bytes: int | None = _figure("bytes", "latest")
+    charged_peak_bytes: int | None = _figure("bytes", "peak", "memory.charged_bytes")
+    swap_peak_bytes: int | None = _figure("bytes", "peak", "memory.swap_bytes")
+    virtual_bytes: int | None = _figure("bytes", "latest")
+    virtual_peak_bytes: int | None = _figure("bytes", "peak", "memory.virtual_bytes")
+    major_faults: int | None = _figure("count", "sum")
+    oom_kills: int | None = _figure("count", "sum")
 
 
 @_part
 class Io(Part):
-    read_bytes: int | None = None
-    write_bytes: int | None = None
-    block_read_bytes: int | None = None
-    block_write_bytes: int | None = None
+    read_bytes: int | None = _figure("bytes", "sum")
+    write_bytes: int | None = _figure("bytes", "sum")
+    block_read_bytes: int | None = _figure("bytes", "sum")
+    block_write_bytes: int | None = _figure("bytes", "sum")
 
 
 @_part
 class Processes(Part):
-    count: int | None = None
-    peak: int | None = None
-    running: int | None = None
-    left: int | None = None  # moved out of the container while alive
+    count: int | None = _figure("count", "sum")
+    peak: int | None = _figure("count", "peak", "processes.running")
+    running: int | None = _figure("count", "latest")
+    left: int | None = _figure("count", "sum")  # moved out of the container while alive
 
 
 @_part
 class Pressure(Part):
     """Time in which some, or all, of the processes were stalled."""
 
-    cpu_some_s: float | None = None
-    memory_some_s: float | None = None
-    memory_full_s: float | None = None
-    io_some_s: float | None = None
-    io_full_s: float | None = None
+    cpu_some_s: float | None = _figure("seconds", "worst node")
+    memory_some_s: float | None = _figure("seconds", "worst node")
+    memory_full_s: float | None = _figure("seconds", "worst node")
+    io_some_s: float | None = _figure("seconds", "worst node")
+    io_full_s: float | None = _figure("seconds", "worst node")
 
 
 @_part
 class Energy(Part):
-    node_joules: float | None = None
-    joules: float | None = None
-    node_watts: float | None = None  # the latest reading
+    node_joules: float | None = _figure("joules", "own")
+    joules: float | None = _figure("joules", "sum")
+    node_watts: float | None = _figure("watts", "own")  # the latest reading
     coverage: float | None = None  # the share of the step's time that the meter covered, 0 to 1
     source: str | None = None
     model: str | None = None  # how `joules` was derived from `node_joules`
@@ -117,13 +137,13 @@ class Energy(Part):
 class Limits(Part):
     """What was asked for. None means no limit."""
 
-    mem_bytes: int | None = None
-    swap_bytes: int | None = None
-    vsize_bytes: int | None = None
-    time_s: float | None = None
-    cpu_time_s: float | None = None
-    cpus: float | None = None
-    pids: int | None = None
+    mem_bytes: int | None = _figure("bytes", "limit")
+    swap_bytes: int | None = _figure("bytes", "limit")
+    vsize_bytes: int | None = _figure("bytes", "limit")
+    time_s: float | None = _figure("seconds", "own")
+    cpu_time_s: float | None = _figure("seconds", "sum")
+    cpus: float | None = _figure("count", "limit")
+    pids: int | None = _figure("count", "limit")
 
 
 @_part
@@ -168,8 +188,8 @@ class CommandTotal(Part):
 class Quality(Part):
     tracker: str | None = None
     tracker_reason: str | None = None
-    lost_events: int | None = None
-    collector_cpu_s: float | None = None
+    lost_events: int | None = _figure("count", "sum")
+    collector_cpu_s: float | None = _figure("seconds", "sum")
     complete: bool = True  # False: part of the step went unobserved, and `notes` says which
     sources: dict[str, Source] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

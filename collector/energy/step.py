@@ -1,11 +1,11 @@
 """A step's view of the node's meter. All that a launch pays for on a host with no sensor is in this file."""
 
-import os
+import time
 from typing import TYPE_CHECKING
 
 from jobacct.collector.config import Settings
-from jobacct.collector.core.record import Energy
-from jobacct.collector.host.folders import sysfs
+from jobacct.collector.core.record import Energy, StepRecord
+from jobacct.collector.host.folders import names_in, sysfs
 
 if TYPE_CHECKING:
     from jobacct.collector.energy.attribution import Share
@@ -18,20 +18,11 @@ _SENSOR_FOLDERS = ("class/powercap", "class/hwmon", "class/ipmi", "cray/pm_count
 def _may_have_sensor(settings: Settings) -> bool:
     if settings.energy != "auto" or settings.ipmi_host:
         return settings.energy != "none"
-    for folder in _SENSOR_FOLDERS:
-        try:
-            if os.listdir(sysfs(folder)):
-                return True
-        except OSError:
-            continue
-    return False
+    return any(names_in(sysfs(folder)) for folder in _SENSOR_FOLDERS)
 
 
 class StepMeter:
-    """The node's energy while a step runs, and the step's share. No method waits for a sensor.
-
-    Making one raises UnavailableError if a forced source cannot be used. After that, faults become `notes`.
-    """
+    """The `Meter` of the node's energy while a step runs, and of the step's share."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -39,6 +30,7 @@ class StepMeter:
         self._sampler: Sampler | None = None
         self._energy = Energy()
         self._account: Share | None = None
+        self._started_s = time.monotonic()
         self._pushed = (0.0, 0.0, 0.0, 0.0)  # at the last read: CPU seconds, pool_j, pool_cpu_s, joules billed
         if _may_have_sensor(settings):
             from jobacct.collector.energy.catalog import choose
@@ -52,6 +44,17 @@ class StepMeter:
 
             self._sampler = Sampler(self._choice, self._settings, self._settings.freq.energy, cgroup)
             self._sampler.start(passive)
+            self._started_s = time.monotonic()
+
+    def fill(self, record: StepRecord, earlier: StepRecord | None) -> None:
+        record.energy = self.read(record.cpu.total_s)
+        if earlier and earlier.energy.node_joules is not None:
+            record.energy = _continued(earlier, record, time.monotonic() - self._started_s)
+        if record.energy.node_joules is not None:
+            record.quality.sources["energy.node_joules"] = "sampled"
+        if record.energy.joules is not None:
+            record.quality.sources["energy.joules"] = "attributed"
+        record.quality.notes += self.notes
 
     def read(self, cpu_s: float | None = None) -> Energy:
         """Totals since `start`. `cpu_s`, the step's CPU time so far, is used where there is no cgroup to read."""
@@ -97,3 +100,17 @@ class StepMeter:
         if account and not account.node_j:
             return ["energy: the counter did not advance during the step"]
         return []
+
+
+def _continued(earlier: StepRecord, record: StepRecord, metered_s: float) -> Energy:
+    """The energy that two collectors measured in turn. The time between them is not covered."""
+    old, new = earlier.energy, record.energy
+    covered_s = (old.coverage or 0) * (earlier.elapsed_s or 0) + (new.coverage or 0) * metered_s
+    return Energy(
+        node_joules=round((old.node_joules or 0) + (new.node_joules or 0), 6),
+        joules=new.joules if old.joules is None else round(old.joules + (new.joules or 0), 6),
+        node_watts=new.node_watts,
+        coverage=round(min(covered_s / (record.elapsed_s or 1), 1), 6),
+        source=new.source or old.source,
+        model=new.model or old.model,
+    )

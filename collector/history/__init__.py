@@ -1,1 +1,1 @@
-"""Past steps: a spool file for each while it runs, then a SQLite database for each user (docs/history.md)."""
+"""Past steps: journal files for each while it runs, then a SQLite database for each user (docs/history.md)."""

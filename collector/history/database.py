@@ -9,11 +9,13 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple, Self
 
-from jobacct.collector.core.errors import UnavailableError
-from jobacct.collector.history.journal import to_json
+from jobacct.collector.core.ending import supersedes
+from jobacct.collector.core.errors import InputError, UnavailableError
+from jobacct.collector.core.record import StepRecord
+from jobacct.collector.history.journal import Policy, job_of, to_json
 
 # MIGRATIONS[n] takes a database from version n (PRAGMA user_version) to n + 1. Append; never edit. Readers without
 # the right to write cannot migrate, so a migration must leave the queries below working on older versions.
@@ -31,35 +33,96 @@ MIGRATIONS: list[tuple[str, ...]] = [
 
 
 class Selection(NamedTuple):
-    """Steps of these jobs (None: of any) that ran at some time between `since` and `until`."""
+    """Jobs with these ids (None: any) of which a step ran at some time between `since` and `until`.
+
+    The rest lets a query pass over a job before its records are built: one of its steps must be in one of `states`,
+    and for each set of `words`, one of those must be in the JSON of one of its steps.
+    """
 
     jobs: frozenset[str] | None = None
     since: float | None = None
     until: float | None = None
+    states: Collection[str] | None = None
+    words: tuple[Collection[str], ...] = ()
+
+    def has_words(self, texts: Collection[str]) -> bool:
+        states = [] if self.states is None else [[f'"{state}"' for state in self.states]]
+        return all(any(word in text for word in words for text in texts) for words in (*self.words, *states))
+
+
+class Version(NamedTuple):
+    """One record of a step, with its packed details."""
+
+    record: StepRecord
+    head: bytes | None  # the series and the folds
+    chunks: list[bytes]  # of processes
+
+
+def parse_record(text: str) -> StepRecord:
+    try:
+        return StepRecord.from_dict(json.loads(text))
+    except (json.JSONDecodeError, TypeError, RecursionError) as error:
+        raise InputError("it is damaged") from error
 
 
 def is_damage(error: sqlite3.Error) -> bool:
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or str(error).startswith("no such ")
+    """Our statements are fixed, so SQLITE_ERROR means that the tables are not what they were."""
+    return _code(error) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
+def is_mid_write(error: sqlite3.Error) -> bool:
+    """A writer died in a transaction, or is in one on a node whose locks we cannot see."""
+    return _code(error) == sqlite3.SQLITE_READONLY_ROLLBACK
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0)
+
+
+def _connect(path: str, options: str, wait_s: float = 0, vfs: str = "unix") -> tuple[sqlite3.Connection, int]:
+    """With its schema's version, and without SQLite's locks where the file system has none."""
+    quoted = "".join(f"%{byte:02x}" for byte in os.fsencode(path))
+    sql = sqlite3.connect(f"file:{quoted}?{options}&vfs={vfs}", timeout=wait_s, isolation_level=None, uri=True)
+    sql.text_factory = lambda data: data.decode(errors="replace")
+    try:
+        sql.execute("PRAGMA trusted_schema = OFF")
+        return sql, sql.execute("PRAGMA user_version").fetchone()[0]
+    except sqlite3.Error as error:
+        sql.close()
+        if _code(error) not in (sqlite3.SQLITE_IOERR_LOCK, sqlite3.SQLITE_IOERR_RDLOCK):
+            raise
+    return _connect(path, options, wait_s, "unix-none")
+
+
+def count_by_index(path: str) -> int | None:
+    """How many steps a damaged database had, if one of its indexes is whole."""
+    for column, index in ("end_unix_s", "steps_by_end"), ("job", "steps_by_job"):
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(_connect(path, "immutable=1")[0]) as sql:
+            return int(sql.execute(f"SELECT count({column}) FROM steps INDEXED BY {index}").fetchone()[0])
+    return None
 
 
 class Database:
-    def __init__(self, path: str, *, writable: bool, wait_s: float) -> None:
-        self._path = path
-        quoted = "".join(f"%{byte:02x}" for byte in os.fsencode(path))
-        uri = f"file:{quoted}?mode={'rw' if writable else 'ro'}"
-        self._sql = sqlite3.connect(uri, timeout=wait_s, isolation_level=None, uri=True)
-        self._sql.text_factory = lambda data: data.decode(errors="replace")
+    """Open it `writable` only under its folder's lock, since SQLite's own may be local to each node, or missing."""
+
+    def __init__(self, path: str, *, writable: bool, wait_s: float = 0, new: bool = False) -> None:
+        self._sql, version = _connect(path, "mode=rw" if writable else "mode=ro", wait_s)
         try:
-            self._sql.execute("PRAGMA trusted_schema = OFF")
-            self._version = self._checked_version()
+            if version > len(MIGRATIONS):
+                raise UnavailableError(f"{path} was written by a newer jobacct", "upgrade this one")
             if writable:
                 self._sql.execute("PRAGMA foreign_keys = ON")
-                if self._version < len(MIGRATIONS):
-                    self._migrate()
+                self._sql.execute("PRAGMA synchronous = EXTRA")  # the journal's copy goes once this has committed
+                if (new or version) and version < len(MIGRATIONS):  # an emptied file must not pass for a new one
+                    self._migrate(version)
         except BaseException:
             self.close()
             raise
+
+    @classmethod
+    def create(cls, path: str, mode: int) -> Self:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
+        return cls(path, writable=True, new=True)
 
     def close(self) -> None:
         self._sql.close()
@@ -67,20 +130,13 @@ class Database:
     def _number(self, statement: str) -> int:
         return int(self._sql.execute(statement).fetchone()[0] or 0)
 
-    def _checked_version(self) -> int:
-        version = self._number("PRAGMA user_version")
-        if version > len(MIGRATIONS):
-            raise UnavailableError(f"{self._path} was written by a newer jobacct; upgrade this one")
-        return version
-
-    def _migrate(self) -> None:
+    def _migrate(self, version: int) -> None:
         self._sql.execute("PRAGMA auto_vacuum = FULL")  # takes effect only before the first table
         with self.transaction():
-            for statements in MIGRATIONS[self._checked_version() :]:
+            for statements in MIGRATIONS[version:]:
                 for statement in statements:
                     self._sql.execute(statement)
             self._sql.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
-        self._version = len(MIGRATIONS)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -89,88 +145,73 @@ class Database:
         with self._sql:
             yield
 
-    def put(self, name: str, record: dict[str, Any], parts: Iterable[bytes]) -> None:
-        """Store a final record. It replaces an earlier one of that name, unless that would trade an end for LOST."""
-        known = self._sql.execute("SELECT id, state FROM steps WHERE name = ?", (name,)).fetchone()
-        if known and record["state"] == "LOST" and known[1] != "LOST":
-            return
-        start, end = span(record)
-        values = (record["state"], start, end, to_json(record).decode())
-        if known:
-            step = known[0]
-            update = "UPDATE steps SET state = ?, start_unix_s = ?, end_unix_s = ?, record = ? WHERE id = ?"
-            self._sql.execute(update, (*values, step))
-        else:
-            insert = "INSERT INTO steps (name, job, state, start_unix_s, end_unix_s, record) VALUES (?, ?, ?, ?, ?, ?)"
-            step = self._sql.execute(insert, (name, name.partition(".")[0], *values)).lastrowid
-        numbered = ((step, number, data) for number, data in enumerate(parts))
-        self._sql.executemany("INSERT OR IGNORE INTO parts (step, number, data) VALUES (?, ?, ?)", numbered)
+    def revision(self) -> int:
+        """Changes when another connection has written."""
+        return self._number("PRAGMA data_version")
 
-    def delete_lost(self, name: str) -> None:
-        self._sql.execute("DELETE FROM steps WHERE name = ? AND state = 'LOST'", (name,))
+    def put(self, name: str, version: Version) -> None:
+        """The record that stands is kept with its series, and so are the processes that any collector saw."""
+        record, old = version.record, None
+        with contextlib.suppress(InputError):
+            old = self.find(name)
+        if not old or supersedes(record, old.record):
+            start = record.start_unix_s or 0.0
+            end = record.end_unix_s or start + (record.elapsed_s or 0) + (record.suspended_s or 0)
+            values = (record.state, start, end, to_json(record.to_dict()).decode(), name)
+            update = "UPDATE steps SET state = ?, start_unix_s = ?, end_unix_s = ?, record = ? WHERE name = ?"
+            insert = "INSERT INTO steps (state, start_unix_s, end_unix_s, record, name, job) VALUES (?, ?, ?, ?, ?, ?)"
+            if not self._sql.execute(update, values).rowcount:
+                self._sql.execute(insert, (*values, job_of(name)))
+            if version.head:
+                self.put_part(name, 0, version.head)
+        known = self._parts(name)
+        number, chunks = max(known, default=0), set(known.values())
+        for offset, chunk in enumerate((chunk for chunk in version.chunks if chunk not in chunks), 1):
+            self.put_part(name, number + offset, chunk)
 
-    def prune(self, max_age_days: float, max_bytes: float) -> None:
-        """Drop the oldest steps. The latest to end is kept whatever its size."""
-        if max_age_days:
-            self._sql.execute("DELETE FROM steps WHERE end_unix_s < ?", (time.time() - max_age_days * 86400,))
-        oldest = (
-            "DELETE FROM steps WHERE id = (SELECT id FROM steps ORDER BY end_unix_s, id LIMIT 1)"
-            " AND id != (SELECT id FROM steps ORDER BY end_unix_s DESC, id DESC LIMIT 1)"
+    def put_part(self, name: str, number: int, data: bytes) -> None:
+        self._sql.execute(
+            "INSERT OR REPLACE INTO parts SELECT id, ?, ? FROM steps WHERE name = ?", (number, data, name)
         )
-        while max_bytes and self._used_bytes() > max_bytes and self._sql.execute(oldest).rowcount:
-            pass
+
+    def prune(self, policy: Policy) -> float | None:
+        """Drop the oldest steps, but never the latest to end. If some went for want of room, when the last ended."""
+        if policy.max_age_days:
+            self._sql.execute("DELETE FROM steps WHERE end_unix_s < ?", (time.time() - policy.max_age_days * 86400,))
+        oldest, dropped_until = "SELECT id, end_unix_s FROM steps ORDER BY end_unix_s, id LIMIT 2", None
+        while 0 < policy.max_bytes < self._used_bytes() and len(rows := self._sql.execute(oldest).fetchall()) == 2:
+            step, dropped_until = rows[0]
+            self._sql.execute("DELETE FROM steps WHERE id = ?", (step,))
+        return dropped_until
 
     def _used_bytes(self) -> int:
         pages = self._number("PRAGMA page_count") - self._number("PRAGMA freelist_count")
         return pages * self._number("PRAGMA page_size")
 
-    def records(self, selection: Selection) -> list[tuple[str, str]]:
-        """Names and records' JSON. All are fetched at once, so that a slow consumer holds no lock."""
-        if not self._version:
-            return []
-        terms, values = ["1"], list[object]()
-        # The + keeps the planner off the index of ends when there is a job to look up.
-        end = "end_unix_s" if selection.jobs is None else "+end_unix_s"
-        for term, value in ((f"{end} >= ?", selection.since), ("start_unix_s <= ?", selection.until)):
-            if value is not None:
-                terms.append(term)
-                values.append(value)
-        query = "SELECT name, record FROM steps WHERE " + " AND ".join(terms)
-        if selection.jobs is None:
-            return self._sql.execute(query, values).fetchall()
-        return [row for job in selection.jobs for row in self._sql.execute(query + " AND job = ?", (*values, job))]
+    def jobs(self, selection: Selection) -> list[tuple[str, float, int]]:
+        """The id, first start and number of steps of each job that may be selected."""
+        values: list[object] = [selection.since or 0, float("inf") if selection.until is None else selection.until]
+        chosen = "SELECT job FROM steps WHERE end_unix_s >= ? AND start_unix_s <= ?"
+        if selection.jobs is not None:
+            chosen, values = "SELECT value FROM json_each(?)", [json.dumps(list(selection.jobs))]
+        query = f"SELECT job, min(start_unix_s), count(*) FROM steps WHERE job IN ({chosen}) GROUP BY job"
+        if selection.states is not None:
+            query += " HAVING max(state IN (SELECT value FROM json_each(?)))"
+            values.append(json.dumps(list(selection.states)))
+        return self._sql.execute(query, values).fetchall()
 
-    def parts(self, name: str) -> list[bytes]:
-        if not self._version:
-            return []
-        query = "SELECT data FROM parts WHERE step = (SELECT id FROM steps WHERE name = ?) ORDER BY number"
-        return [data for (data,) in self._sql.execute(query, (name,))]
+    def rows(self, jobs: Collection[str]) -> list[tuple[str, str]]:
+        """The name and JSON of these jobs' steps. All are fetched at once, so that a slow consumer holds no lock."""
+        query = "SELECT name, record FROM steps WHERE job IN (SELECT value FROM json_each(?))"
+        return self._sql.execute(query, (json.dumps(list(jobs)),)).fetchall()
 
-    def salvage(self, damaged_path: str) -> None:
-        """Copy in every step that can still be read from a damaged database."""
-        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(damaged_path)) as old:
-            old.execute("PRAGMA writable_schema = ON")  # makes SQLite put up with a file that was cut short
-            with self.transaction():
-                for step in _surviving_ids(old):
-                    with contextlib.suppress(sqlite3.DatabaseError, ValueError, TypeError, KeyError):
-                        name, text = old.execute("SELECT name, record FROM steps WHERE id = ?", (step,)).fetchone()
-                        self.put(name, json.loads(text), ())
-                        parts = old.execute("SELECT data FROM parts WHERE step = ? ORDER BY number", (step,))
-                        self.put(name, json.loads(text), [data for (data,) in parts])
+    def find(self, name: str) -> Version | None:
+        """Raises InputError if the record is damaged."""
+        if not (row := self._sql.execute("SELECT record FROM steps WHERE name = ?", (name,)).fetchone()):
+            return None
+        parts = self._parts(name)
+        return Version(parse_record(row[0]), parts.pop(0, None), list(parts.values()))
 
-
-def _surviving_ids(old: sqlite3.Connection) -> list[int]:
-    """A scan stops at the first bad page, so scan the table and each index, from both ends."""
-    ids: set[int] = set()
-    for column in ("id", "name", "job", "end_unix_s"):
-        for order in ("ASC", "DESC"):
-            with contextlib.suppress(sqlite3.Error):
-                for (step,) in old.execute(f"SELECT id FROM steps ORDER BY {column} {order}"):
-                    ids.add(step)
-    return sorted(step for step in ids if isinstance(step, int))
-
-
-def span(record: dict[str, Any]) -> tuple[float, float]:
-    """When a step started, and when it ended or was last seen."""
-    start = record.get("start_unix_s") or 0.0
-    return start, record.get("end_unix_s") or start + (record.get("elapsed_s") or 0) + (record.get("suspended_s") or 0)
+    def _parts(self, name: str) -> dict[int, bytes]:
+        query = "SELECT number, data FROM parts WHERE step = (SELECT id FROM steps WHERE name = ?) ORDER BY number"
+        return dict(self._sql.execute(query, (name,)))

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from jobacct.collector.core.ending import supersedes
 from jobacct.collector.core.merge import merge_records
 from jobacct.collector.core.nesting import is_slurms, runs_inside
-from jobacct.collector.core.record import StepRecord
+from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.history.database import Selection
-from jobacct.collector.history.journal import LIVE_STATES
 from jobacct.collector.history.places import Place
 
 _ALLOCATION_STEPS = ("batch", "extern")
@@ -126,12 +126,15 @@ def _within_allocation(records: list[StepRecord]) -> StepRecord:
 
 
 def each_once(stored: Iterable[Stored]) -> list[Stored]:
-    """Without the spool's copies of this node's steps, nor the steps that ran inside one of the node service's."""
+    """The record of each step that stands, without the steps that ran inside one of the node service's."""
     unique: dict[tuple[int, int, str], Stored] = {}
     outer = defaultdict(list)
     for part in stored:
-        is_new = unique.setdefault((part.place.uid, part.place.keeper, part.name), part) is part
-        if is_new and is_slurms(part.record):
+        key = (part.place.uid, part.place.keeper, part.name)
+        if key not in unique or supersedes(part.record, unique[key].record):
+            unique[key] = part
+    for part in unique.values():
+        if is_slurms(part.record):
             outer[part.place.uid, part.place.keeper, part.record.job].append(part.record)
 
     def is_counted(part: Stored) -> bool:  # what a user wrote never hides what root did

@@ -1,29 +1,43 @@
-"""Spool files: where a step is written, with no lock and no database, until `Store.take_in` moves it on.
+"""The journal: files in which a step is written, with no lock and no database, until `Store.tidy` moves it on.
 
-NAME.open (NAME.done once final) is a row of frames, each a whole `Entry`; the last sound frame stands, so a torn
-write costs one checkpoint. NAME.tree is a row of frames that each hold a chunk of processes. A frame is the magic
+Each collector of a step has files of its own, so none ever changes another's. Their stem is the step's name, followed
+by "~" and a random word if the collector took the step over.
+
+STEM.open (STEM.done once final) is a row of frames, each a whole `Entry`; the last sound frame stands, so a torn
+write costs one checkpoint. STEM.tree is a row of frames that each hold a chunk of processes. A frame is the magic
 "JAH1", a 32-bit little-endian length, and that many bytes of zlib-compressed JSON. Zeros may follow the last frame.
 """
 
 import contextlib
+import errno
 import json
 import os
 import struct
+import time
 import zlib
 from collections.abc import Iterator
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.units import check_id
+from jobacct.collector.host import procfs
 
 OPEN, DONE, TREE, DRAFT = ".open", ".done", ".tree", ".draft"
-LIVE_STATES = ("RUNNING", "SUSPENDED")
 
 _MAGIC = b"JAH1"
 _HEADER = struct.Struct("<4sI")
 _LARGEST = 256 << 20
 _RESERVE = 16 << 10
 _COMPACT_AT = 1 << 20
+
+
+class Policy(NamedTuple):
+    """How long, and where else, a user's steps are kept. 0 turns a limit off."""
+
+    max_age_days: float = 0
+    max_bytes: int = 0
+    spool: str | None = None
 
 
 class Entry(TypedDict):
@@ -36,7 +50,6 @@ class Entry(TypedDict):
     written: float
     max_age_days: float
     max_bytes: int
-    reopened: NotRequired[bool]  # it holds all of the step's LOST record, and replaces it
 
 
 _ENTRY_TYPES: dict[str, type | tuple[type, ...]] = {
@@ -45,9 +58,46 @@ _ENTRY_TYPES: dict[str, type | tuple[type, ...]] = {
 }
 
 
-def step_name(node: str, job: str, step: str, start_unix_s: float | None) -> str:
-    node_sum = zlib.crc32(node.encode(errors="backslashreplace"))
-    return f"{check_id(job, 'job')}.{check_id(step, 'step')}.{node_sum:08x}.{start_unix_s or 0:.6f}"
+def new_entry(record: StepRecord, details: dict[str, Any], rows: list[Any], chunks: int, policy: Policy) -> bytes:
+    entry: Entry = {
+        "record": record.to_dict(),
+        "details": details,
+        "chunks": chunks,
+        "rows": rows,
+        "host": os.uname().nodename,
+        "boot": procfs.boot_id(),
+        "written": time.time(),
+        "max_age_days": policy.max_age_days,
+        "max_bytes": policy.max_bytes,
+    }
+    return pack(entry)
+
+
+def step_name(record: StepRecord) -> str:
+    """JOB.STEP.NODE.START, where NODE is a checksum."""
+    node_sum = zlib.crc32(record.node.encode(errors="backslashreplace"))
+    return (
+        f"{check_id(record.job, 'job')}.{check_id(record.step, 'step')}.{node_sum:08x}.{record.start_unix_s or 0:.6f}"
+    )
+
+
+def name_of(stem: str) -> str:
+    return stem.partition("~")[0]
+
+
+def job_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def label_of(name: str) -> str:
+    return ".".join(name.split(".")[:2])
+
+
+def start_in(name: str) -> float:
+    try:
+        return float(name_of(name).split(".", 3)[-1])
+    except ValueError:
+        return 0.0
 
 
 def to_json(value: object) -> bytes:
@@ -74,8 +124,8 @@ def frame(payload: bytes) -> bytes:
 
 
 def read_frames(path: str) -> Iterator[bytes]:
-    """The payloads of a file's whole frames; none if there is no such file."""
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+    """The payloads of a file's whole frames."""
+    with open(path, "rb") as file:
         while len(header := file.read(_HEADER.size)) == _HEADER.size:
             magic, length = _HEADER.unpack(header)
             if magic != _MAGIC or length > _LARGEST or len(payload := file.read(length)) < length:
@@ -92,40 +142,59 @@ def read_entry(path: str) -> Entry | None:
     return None
 
 
-def latest_entry(folders: tuple[str, ...], name: str) -> Entry | None:
-    """The best of a step's copies: a final one, else the newest."""
-    entries = []
-    for folder in folders:
-        for suffix in (OPEN, DONE):  # in this order, so that a rename between the two reads hides nothing
-            with contextlib.suppress(NotADirectoryError, PermissionError):
-                if entry := read_entry(os.path.join(folder, name + suffix)):
-                    entries.append(entry)
-    return max(entries, key=lambda e: (e["record"].get("state") not in LIVE_STATES, e["written"]), default=None)
+@contextlib.contextmanager
+def opened(path: str, flags: int = 0) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY | flags)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def sync(path: str) -> None:
+    """Put a file, or the names in a folder, on the disk."""
+    try:
+        with opened(path) as fd:
+            os.fsync(fd)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # a file system that has no way to
+            raise
+
+
+def write_whole(folder: int, name: str, data: bytes, mode: int) -> None:
+    """Make a file appear, whole and on the disk, in an open folder. It belongs to the folder's owner."""
+    draft = f".{os.urandom(8).hex()}"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder), "wb") as file:
+            if (owner := os.fstat(folder).st_uid) != os.geteuid():
+                os.fchown(file.fileno(), owner, -1)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(draft, dir_fd=folder)
+        raise
+    sync(f"/proc/self/fd/{folder}")
 
 
 class FrameFile:
-    """Appends frames to a file, after any that it holds. It keeps no descriptor: a service has hundreds of these."""
+    """Appends frames to a new file. It keeps no descriptor: a service has hundreds of these."""
 
     def __init__(self, path: str, mode: int) -> None:
         self.path = path
         self._mode = mode
-        sizes = [_HEADER.size + len(payload) for payload in read_frames(path)]
-        self.count, self._end = len(sizes), sum(sizes)
+        self.count = self._end = 0
 
-    def append(self, payload: bytes, reserve: int = 0, sync: bool = False) -> None:
-        """Add a frame, but only if `reserve` more bytes of disk can be set aside after it."""
+    def append(self, payload: bytes, reserve: int = 0) -> None:
+        """Add a frame, but only if `reserve` more bytes of disk can be had after it."""
         data = frame(payload)
-        fd = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, self._mode)
-        try:
-            if reserve:
-                os.posix_fallocate(fd, self._end, len(data) + reserve)
-            done = 0
-            while done < len(data):
-                done += os.pwrite(fd, data[done:], self._end + done)
-            if sync:
-                os.fdatasync(fd)
-        finally:
-            os.close(fd)
+        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, self._mode), "wb") as file:
+            if reserve:  # by writing zeros, since many network file systems lack fallocate
+                file.write(bytes(max(self._end + len(data) + reserve - file.seek(0, os.SEEK_END), 0)))
+            file.seek(self._end)
+            file.write(data)
         self.count += 1
         self._end += len(data)
 
@@ -139,6 +208,16 @@ class FrameFile:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft_path)
         draft = FrameFile(draft_path, self._mode)
-        draft.append(payload, reserve, sync=True)
+        draft.append(payload, reserve)
+        sync(draft_path)
         os.rename(draft_path, self.path)
         self.count, self._end = draft.count, draft._end
+
+    def finish(self, payload: bytes) -> None:
+        """Add the final frame, and put it on the disk. With the rename first, one commit of the file system does."""
+        self.append(payload)
+        with opened(self.path) as fd:
+            with contextlib.suppress(OSError):  # a reader finds the final frame under either name
+                os.rename(self.path, self.path.removesuffix(OPEN) + DONE)
+            sync(f"/proc/self/fd/{fd}")
+        sync(os.path.dirname(self.path))

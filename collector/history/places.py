@@ -3,14 +3,19 @@
 import contextlib
 import errno
 import os
+import pwd
 import stat
 import struct
 from typing import NamedTuple
 
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.host import folders
+from jobacct.collector.host.folders import numbered
 
 DATABASE = "history.db"
+
+_ACCESS = "system.posix_acl_access"
+_ACL_ENTRY = struct.Struct("<HHI")  # tag, permissions, id
 
 
 class Place(NamedTuple):
@@ -19,7 +24,7 @@ class Place(NamedTuple):
     uid: int
     keeper: int
     folder: str
-    spare: str  # takes the spool files while `folder` cannot: its disk is full, or read-only
+    spare: str  # takes the journal's files while `folder` cannot: its disk is full, or read-only
     shared: bool = False  # in the cluster's spool folder: many nodes write here, so it has files and no database
 
     @property
@@ -31,13 +36,16 @@ class Place(NamedTuple):
         # With an ACL, the group bits are the most that the named user gets.
         return 0o600 if self.uid == self.keeper else 0o640
 
-    def prepare(self, folder: str) -> None:
-        """Create `folder` (one of ours) if need be, and refuse it if anyone but the keeper could swap its files."""
+    def prepare(self, folder: str) -> bool:
+        """Create `folder` (one of ours) if need be, and refuse it if anyone but the keeper could swap its files.
+
+        False if its user cannot be let in, for want of ACLs.
+        """
         if self.keeper:
             if folder == self.spare and not self.shared:
                 folders.make_own_dir(os.path.dirname(folder), 0o700)
             folders.make_own_dir(folder, 0o700)
-            return
+            return True
         all_users = os.path.dirname(folder)
         base = os.path.dirname(all_users)
         if folder == self.spare and not self.shared:
@@ -45,8 +53,7 @@ class Place(NamedTuple):
         _check_base(base)
         folders.make_own_dir(all_users, 0o711)
         folders.make_own_dir(folder, 0o700)
-        if self.uid and not os.stat(folder).st_mode & stat.S_IRGRP:
-            _let_read(folder, self.uid)
+        return not self.uid or _let_read(folder, self.uid)
 
 
 def kept_by_root(uid: int) -> Place:
@@ -64,17 +71,18 @@ def place_to_write(uid: int | None) -> Place:
     return kept_by_user(me, folders.state_dir()) if me else kept_by_root(uid or 0)
 
 
-def places_to_read(uids: frozenset[int] | None = None) -> list[Place]:
+def places_to_read(uids: frozenset[int] | None, every_home: bool) -> list[Place]:
     """Every existing place of these users (None: of all) that this process is entitled to."""
     me = os.geteuid()
     if me:
         found = [kept_by_root(me), kept_by_user(me, folders.state_dir())] if uids is None or me in uids else []
     else:
         roots = kept_by_root(0)
-        served = _numbered(os.path.dirname(roots.folder), "") | _numbered(os.path.dirname(roots.spare), "")
+        served = {uid for folder in (roots.folder, roots.spare) for uid in numbered(os.path.dirname(folder), "")}
         found = [kept_by_root(uid) for uid in sorted(served if uids is None else uids)]
-        found += [kept_by_user(uid, state) for uid, state in sorted(_users_state_dirs(uids).items()) if uid]
-    return [place for place in found if _may_exist(place.folder) or _may_exist(place.spare)]
+        found += [kept_by_user(uid, state) for uid, state in sorted(_state_dirs(uids, every_home).items()) if uid]
+    # Root may be kept out of a home on NFS, where it looks as the user.
+    return [place for place in found if _may_exist(place.folder, not me) or _may_exist(place.spare, not me)]
 
 
 def shared_place(spool: str, uid: int, keeper: int) -> Place:
@@ -83,46 +91,53 @@ def shared_place(spool: str, uid: int, keeper: int) -> Place:
 
 
 def shared_places_to_read(spool: str, uids: frozenset[int] | None) -> list[Place]:
-    me = os.geteuid()
-    users = {me} if me else _numbered(f"{spool}/history", "") | _numbered(spool, "history-")
+    """Raises OSError if the folder is away, or closed to us."""
+    users = {os.geteuid()}
+    os.stat(f"{spool}/.")
+    if users == {0}:
+        users = numbered(f"{spool}/history", "") | numbered(spool, "history-")
+        for folder in filter(os.path.isdir, (spool, f"{spool}/history")):
+            os.scandir(folder).close()
     wanted = sorted(users if uids is None else users & uids)
     found = [shared_place(spool, uid, keeper) for uid in wanted for keeper in sorted({0, uid})]
-    return [place for place in found if _may_exist(place.folder)]
+    return [place for place in found if _may_exist(place.folder, True)]
 
 
-def _users_state_dirs(uids: frozenset[int] | None) -> dict[int, str]:
-    import pwd
-
+def _state_dirs(uids: frozenset[int] | None, every_home: bool) -> dict[int, str]:
     base = folders.system_state_dir()
     if base != folders.SYSTEM_STATE:
-        return dict.fromkeys(_numbered(base, "history-") if uids is None else uids, base)
+        return dict.fromkeys(numbered(base, "history-") if uids is None else uids, base)
+    homes = {}
     if uids is None:
-        # Directory services often refuse to list their users, so add those who have run a step here since boot.
-        parent, prefix = os.path.split(folders.runtime_dir(1).removesuffix("1"))
-        uids = frozenset(_numbered(parent, prefix) | {user.pw_uid for user in pwd.getpwall()})
-    found = {}
-    for uid in uids:
+        with open("/proc/self/mounts", errors="surrogateescape") as mounts:
+            automounts = [line.split()[1] for line in mounts if line.split()[2] == "autofs" and not every_home]
+        homes = {user.pw_uid: user.pw_dir for user in pwd.getpwall() if not _is_below(user.pw_dir, automounts)}
+    for uid in folders.users_since_boot() if uids is None else uids:  # directory services often list nobody
         with contextlib.suppress(KeyError, OverflowError):
-            found[uid] = os.path.join(pwd.getpwuid(uid).pw_dir, ".local/state/jobacct")
-    return found
+            homes[uid] = pwd.getpwuid(uid).pw_dir
+    return {uid: os.path.join(home, ".local/state/jobacct") for uid, home in homes.items()}
 
 
-def _may_exist(folder: str) -> bool:
+def _is_below(path: str, mount_points: list[str]) -> bool:
+    """Through symbolic links, but looking up nothing in those mounts: under autofs that would mount it."""
+    walked = "/"
+    for name in path.split("/") if mount_points else ():
+        walked = os.path.join(walked, name)
+        with contextlib.suppress(OSError):
+            walked = os.path.normpath(os.path.join(os.path.dirname(walked), os.readlink(walked)))
+        if any(f"{walked}/".startswith(f"{point}/") for point in mount_points):
+            return True
+    return False
+
+
+def _may_exist(folder: str, if_closed: bool) -> bool:
     try:
         os.lstat(folder)
     except PermissionError:
-        return os.geteuid() == 0  # a home on NFS that squashes root; its user can look
-    except OSError:
-        return False
+        return if_closed
+    except OSError as error:
+        return error.errno not in (errno.ENOENT, errno.ENOTDIR)
     return True
-
-
-def _numbered(folder: str, prefix: str) -> set[int]:
-    try:
-        tails = [name.removeprefix(prefix) for name in os.listdir(folder) if name.startswith(prefix)]
-    except OSError:
-        return set()
-    return {int(tail) for tail in tails if tail.isascii() and tail.isdigit() and int(tail) < 2**32 - 1}
 
 
 def _check_base(base: str) -> None:
@@ -133,16 +148,30 @@ def _check_base(base: str) -> None:
     folders.make_own_dir(base)
 
 
-def _let_read(folder: str, uid: int) -> None:
-    """Let one user read a folder and its future files. Giving it to them would let them change what root opens."""
-    nobody = 0xFFFFFFFF
-    # include/uapi/linux/posix_acl_xattr.h: a version, then (tag, permissions, id): owner, user, group, mask, others.
-    entries = ((0x01, 7, nobody), (0x02, 5, uid), (0x04, 0, nobody), (0x10, 5, nobody), (0x20, 0, nobody))
-    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+def _let_read(folder: str, uid: int) -> bool:
+    """Let one user read a folder and its files. Giving it to them would let them change what root opens.
+
+    A copy by tar or cp keeps the modes and drops the ACLs, so it is the ACL that is looked at.
+    """
     try:
-        os.setxattr(folder, "system.posix_acl_default", acl)
-        os.setxattr(folder, "system.posix_acl_access", acl)
+        with contextlib.suppress(OSError):
+            if _ACL_ENTRY.pack(0x02, 5, uid) in os.getxattr(folder, _ACCESS) and os.stat(folder).st_mode & stat.S_IRGRP:
+                return True
+        os.setxattr(folder, "system.posix_acl_default", _acl(uid, 7))
+        with os.scandir(folder) as entries:
+            for file in (entry.path for entry in entries if entry.is_file(follow_symlinks=False)):
+                with contextlib.suppress(FileNotFoundError):
+                    os.setxattr(file, _ACCESS, _acl(uid, 6))
+        os.setxattr(folder, _ACCESS, _acl(uid, 7))  # last, so that a kill leaves it all to be done again
     except OSError as error:
-        # No ACLs here, or a uid that this namespace lacks: the steps are kept, for root's eyes only.
-        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):  # no ACLs here, or a uid that this namespace lacks
             raise UnavailableError(f"cannot set the permissions of {folder}: {error.strerror}") from error
+        return False
+    return True
+
+
+def _acl(uid: int, rights: int) -> bytes:
+    """include/uapi/linux/posix_acl_xattr.h: a version, then the entries of the owner, user, group, mask and others."""
+    nobody, read = 0xFFFFFFFF, rights & 5
+    entries = ((0x01, rights, nobody), (0x02, read, uid), (0x04, 0, nobody), (0x10, read, nobody), (0x20, 0, nobody))
+    return struct.pack("<I", 2) + b"".join(_ACL_ENTRY.pack(*entry) for entry in entries)

@@ -1,21 +1,26 @@
-"""Reading the history: every store that the caller may see, as jobs."""
+"""Reading the history: every store that the caller may see, as a stream of jobs."""
 
-import os
-import pwd
-from collections.abc import Callable, Iterator
-from typing import Any
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
-from jobacct.collector.core.errors import InputError, JobacctError
-from jobacct.collector.core.record import StepRecord
-from jobacct.collector.history.database import Selection
+from jobacct.collector.core.errors import InputError
+from jobacct.collector.history.database import Selection, parse_record
 from jobacct.collector.history.details import Details
 from jobacct.collector.history.jobs import Job, Stored, each_once, end_of, group_jobs, ran_within, start_of
-from jobacct.collector.history.places import Place, places_to_read, shared_places_to_read
-from jobacct.collector.history.store import Store
-from jobacct.collector.history.untrusted import call_as_user
+from jobacct.collector.history.places import places_to_read, shared_places_to_read
+from jobacct.collector.history.store import Problem
+from jobacct.collector.history.view import View
+from jobacct.collector.host.users import user_name
 
+_BATCH_STEPS = 256
 _LATEST_TIME = 250e9  # the year 9892; dates end with 9999
 _UNTRUSTED_NOTE = "This record comes from the user's own store, which the user can edit."
+
+_Key = tuple[int, str]  # a user's job id
+_Row = tuple[View, str, str]  # a step's name and JSON
 
 
 class NoSuchJobError(InputError):
@@ -23,99 +28,109 @@ class NoSuchJobError(InputError):
 
 
 class History:
-    """What cannot be read is left out, and named in `warnings`. As root this forks, so call it without threads."""
+    """What cannot be read is left out, and named in `problems`. As root this forks, so call it without threads."""
 
-    def __init__(self, uids: frozenset[int] | None = None, spool: str | None = None) -> None:
-        self.warnings: list[str] = []
-        self._uids, self._spool = uids, spool
+    def __init__(self, uids: frozenset[int] | None = None, spool: str | None = None, every_home: bool = False) -> None:
+        self.problems: list[Problem] = []
+        places = places_to_read(uids, every_home)
+        try:
+            places += shared_places_to_read(spool, uids) if spool else []
+        except OSError as error:
+            text = f"cannot read the spool folder {spool}: {error.strerror}, so other nodes' steps are missing"
+            self.problems.append(Problem(text, passing=True))
+        self._views = {place: View(place, self.problems) for place in places}
 
-    def jobs(self, selection: Selection) -> list[Job]:
+    def warn(self, text: str) -> None:
+        self.problems.append(Problem(text))
+
+    def jobs(self, selection: Selection) -> Iterator[Job]:
         """The jobs that `selection` touches, each with all of its steps, in order of their start."""
-        places = places_to_read(self._uids)
-        if self._spool and os.path.isdir(self._spool):
-            places += shared_places_to_read(self._spool, self._uids)
-        elif self._spool:
-            self.warnings.append(f"the spool folder {self._spool} is away, so other nodes' steps are missing")
-        stored = each_once(part for place in places for part in self._stored(place, selection))
-        return [job for job in group_jobs(stored) if ran_within([part.record for part in job.parts], selection)]
+        views, candidates = defaultdict(list), dict[_Key, tuple[float, int]]()
+        for view in self._views.values():
+            views[view.place.uid].append(view)
+            for job_id, start, count in view.jobs(selection):
+                first, others = candidates.get((view.place.uid, job_id), (start, 0))
+                candidates[view.place.uid, job_id] = min(start, first), count + others
+        for view in self._views.values():
+            view.expect(job for uid, job in candidates if uid == view.place.uid)
+        since = selection.since or 0
+        if selection.jobs and selection.jobs == {job for _, job in candidates}:
+            since = min(start for start, _ in candidates.values())
+        for view in self._views.values():
+            view.tell_losses(since)
+        waiting: list[tuple[float, int, Job]] = []  # a reused id's later runs are read with its first
+        order = itertools.count()
+        for batch, next_start in _batches(candidates):
+            for rows in _rows(batch, views):
+                for job in self._jobs_of(rows, selection):
+                    heapq.heappush(waiting, (start_of(job.parts[0].record), next(order), job))
+            while waiting and waiting[0][0] <= next_start:
+                yield heapq.heappop(waiting)[2]
+
+    def _jobs_of(self, rows: list[_Row], selection: Selection) -> list[Job]:
+        if not selection.has_words([text for _, _, text in rows]):
+            return []
+        jobs = group_jobs(each_once(filter(None, itertools.starmap(self._stored, rows))))
+        return [job for job in jobs if ran_within([part.record for part in job.parts], selection)]
+
+    def _stored(self, view: View, name: str, text: str) -> Stored | None:
+        try:
+            record = parse_record(text)
+            if not name.startswith(f"{record.job}.{record.step}."):
+                raise InputError("it is filed under another job's id")
+            if not (0 <= start_of(record) < _LATEST_TIME and 0 <= end_of(record) < _LATEST_TIME):
+                raise InputError("its times are out of range")
+        except InputError as error:
+            self.warn(f"a record in {view.place.folder} was left out: {error}")
+            return None
+        if view.foreign:
+            record.uid, record.user = view.place.uid, user_name(view.place.uid) or str(view.place.uid)
+            record.quality.notes.append(_UNTRUSTED_NOTE)
+        return Stored(record, view.place, name)
 
     def job(self, job_id: str, step: str | None = None, earlier: int = 0) -> Job:
         """The latest run of a job id, or the one `earlier` runs before it; with `step`, that step of it alone."""
-        runs = self.jobs(Selection(frozenset([job_id])))
-        runs = [run if step is None else run.only(step) for run in runs if step is None or step in run.steps]
+        found = self.jobs(Selection(frozenset([job_id])))
+        runs = [run if step is None else run.only(step) for run in found if step is None or step in run.steps]
         # A user must not be able to hide one of root's records behind a later one of their own making.
-        runs.sort(key=lambda run: not _is_foreign(run.parts[0].place))
+        runs.sort(key=lambda run: not self._views[run.parts[0].place].foreign)
         label = job_id if step is None else f"{job_id}.{step}"
         if not runs:
             raise NoSuchJobError(f"job {label} is not in the history that you can read; 'jobacct acct' lists today's")
         if earlier >= len(runs):
             raise NoSuchJobError(f"job {label} has {len(runs)} run(s) in the history; --earlier must be less than that")
         if len(runs) > 1 and not earlier:
-            self.warnings.append(f"{len(runs)} runs had the id {label}; --earlier N or --user picks another")
+            self.warn(f"{len(runs)} runs had the id {label}; --earlier N or --user picks another")
         return runs[-1 - earlier]
 
     def details(self, part: Stored) -> Details:
-        plain = self._ask(part.place, lambda store: store.details(part.name))
+        plain = self._views[part.place].details(part.name)
         try:
             return Details.from_plain(plain) if plain else Details()
         except InputError as error:
-            self.warnings.append(f"the series and tree of step {part.name} were left out: {error}")
+            self.warn(f"the series and tree of step {part.name} were left out: {error}")
             return Details()
 
-    def _stored(self, place: Place, selection: Selection) -> Iterator[Stored]:
-        def whole_jobs(store: Store) -> dict[str, Any]:
-            store.take_in()
-            jobs = selection.jobs
-            if jobs is None and selection != Selection():
-                jobs = frozenset(name.partition(".")[0] for name in store.records(selection))
-            return store.records(Selection(jobs))
 
-        owner = _user_name(place.uid)
-        for name, plain in self._ask(place, whole_jobs).items():
-            try:
-                record = _checked(plain, name, selection)
-            except InputError as error:
-                self.warnings.append(f"a record in {place.folder} was left out: {error}")
-                continue
-            if _is_foreign(place):
-                record.uid, record.user = place.uid, owner
-                record.quality.notes.append(_UNTRUSTED_NOTE)
-            yield Stored(record, place, name)
-
-    def _ask(self, place: Place, question: Callable[[Store], dict[str, Any]]) -> dict[str, Any]:
-        foreign = _is_foreign(place)
-
-        def ask() -> list[Any]:
-            store = Store(place, read_only=foreign)
-            return [question(store), store.warnings]
-
-        try:
-            reply = call_as_user(place.uid, ask) if foreign else ask()
-        except (JobacctError, OSError) as error:
-            reply = [{}, [f"the history in {place.folder} was left out: {error}"]]
-        match reply:
-            case [dict(answer), list(warnings)]:
-                self.warnings += [str(warning)[:500] for warning in warnings[:20]]
-                return answer
-        self.warnings.append(f"the history in {place.folder} was left out: it is not a readable store")
-        return {}
+def _batches(candidates: dict[_Key, tuple[float, int]]) -> Iterator[tuple[list[_Key], float]]:
+    """In order of their first start, each with the first start of the next."""
+    batch, steps = list[_Key](), 0
+    for key in sorted(candidates, key=candidates.__getitem__):
+        if steps >= _BATCH_STEPS:
+            yield batch, candidates[key][0]
+            batch, steps = [], 0
+        batch.append(key)
+        steps += candidates[key][1]
+    yield batch, math.inf
 
 
-def _is_foreign(place: Place) -> bool:
-    return place.keeper not in (0, os.geteuid())
-
-
-def _user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
-
-
-def _checked(plain: object, name: str, selection: Selection) -> StepRecord:
-    record = StepRecord.from_dict(plain)
-    if not name.startswith(f"{record.job}.{record.step}.") or record.job not in (selection.jobs or [record.job]):
-        raise InputError("it is filed under another job's id")
-    if not (0 <= start_of(record) < _LATEST_TIME and 0 <= end_of(record) < _LATEST_TIME):
-        raise InputError("its times are out of range")
-    return record
+def _rows(batch: list[_Key], views: dict[int, list[View]]) -> Iterable[list[_Row]]:
+    """For each of the batch, its rows in all of its user's stores."""
+    rows, jobs = {key: list[_Row]() for key in batch}, defaultdict(list)
+    for uid, job in batch:
+        jobs[uid].append(job)
+    for uid, its_jobs in jobs.items():
+        for view in views[uid]:
+            for name, text in view.rows(its_jobs):
+                rows.get((uid, name.partition(".")[0]), []).append((view, name, text))
+    return rows.values()

@@ -1,184 +1,144 @@
 """Copies finished steps from this node's history to the cluster's shared spool folder.
 
-A step that is owed has a marker beside the history, outbox-KEEPER-SPOOL_SUM/UID.NAME, which outlasts a crash.
-Its copy is a spool file of one frame, renamed into SPOOL/history/UID (root's collectors) or SPOOL/history-UID.
+A pending step has a marker beside the history, outbox-KEEPER-SPOOL_SUM/UID.NAME, which outlasts a crash.
+Its copy is a journal file of one frame, renamed into SPOOL/history/UID (root's collectors) or SPOOL/history-UID.
 The spool folder itself is never made: if it is missing, its file system is away.
 """
 
 import contextlib
 import os
 import re
-import stat
-import threading
 import time
 import zlib
-from collections.abc import Container
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from jobacct.collector.config import Settings
-from jobacct.collector.core.errors import JobacctError, UnavailableError
-from jobacct.collector.core.record import StepRecord
-from jobacct.collector.history import journal as spool
-from jobacct.collector.history.database import Selection
+from jobacct.collector.core.errors import JobacctError, UnavailableError, describe_fault
+from jobacct.collector.core.record import LIVE_STATES, StepRecord
+from jobacct.collector.history import journal
+from jobacct.collector.history.database import Version
+from jobacct.collector.history.journal import Policy
+from jobacct.collector.history.notices import prune_files
 from jobacct.collector.history.places import place_to_write, shared_place
 from jobacct.collector.history.store import Store
 from jobacct.collector.host import folders
+from jobacct.collector.host.worker import Worker
 
 _PATIENCE_S = 10
+_RETRY_S = 10
 _FORGET_S = 86400
 _PRUNE_ONE_IN = 64
-_DEBT = re.compile(r"(\d+)\.(([^.]+)\..+\.(\d+\.\d+))", re.ASCII)  # the uid, and the name with its job and start
+_MARKER = re.compile(r"\d+\.[^.]+\..+\.\d+\.\d+", re.ASCII)
 
 
 class _UnreadableError(Exception):
     """The history cannot give one step, which says nothing of the spool folder or of the others."""
 
 
-def debt_of(record: StepRecord) -> str:
-    return f"{record.uid}.{spool.step_name(record.node, record.job, record.step, record.start_unix_s)}"
-
-
-def _copy_of(store: Store, name: str, record: dict[str, Any]) -> bytes:
-    """Without the parts of its series and tree that are damaged, since waiting will not mend them."""
-    store.warnings.clear()
-    details = store.details(name)
-    if passing := [warning for warning in store.warnings if "damaged" not in warning]:
-        raise _UnreadableError(passing[0])
-    entry = {"record": record, "rows": details.pop("rows"), "details": details, "written": time.time()}
-    entry |= {"chunks": 0, "host": "", "boot": "", "max_age_days": 0, "max_bytes": 0}
-    return spool.frame(spool.pack(entry))
-
-
-class Outbox:
-    def __init__(self, settings: Settings) -> None:
-        assert settings.spool
-        self._settings, self._spool = settings, os.path.abspath(settings.spool)
+class Sender:
+    def __init__(self, policy: Policy, warn: Callable[[str], None], lasting: bool = False) -> None:
+        """A `lasting` one tries again until it succeeds. Any other leaves that to the next collector."""
+        assert policy.spool
+        self._policy, self._spool, self._warn, self._lasting = policy, os.path.abspath(policy.spool), warn, lasting
         name = f"outbox-{os.geteuid()}-{zlib.crc32(os.fsencode(self._spool)):08x}"
         self._folder = os.path.join(folders.state_dir(), name)
-        self._marking = threading.Lock()
+        self._worker = Worker("sender", lambda error: warn(describe_fault(error)))
+        self._running: set[str] = set()
+        self._problem: str | None = None
 
-    def owe(self, record: StepRecord) -> None:
-        path = os.path.join(folders.make_own_dir(self._folder, 0o700), debt_of(record))
-        with self._marking, open(path, "ab") as marker:
-            marker.write(b".")  # so that a sender who has read an older record does not clear the debt
-
-    def debts(self) -> list[str]:
+    def enqueue(self, record: StepRecord) -> None:
+        """At a step's start, so that whoever ends it sends it, and again once its final record is stored."""
+        marker = f"{record.uid or 0}.{journal.step_name(record)}"
+        (self._running.add if record.state in LIVE_STATES else self._running.discard)(marker)
         try:
-            return sorted(filter(_DEBT.fullmatch, os.listdir(self._folder)))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+            self._mark(marker)
+        except (OSError, JobacctError) as error:
+            self._warn(f"step {record.job}.{record.step} may not reach the spool folder: {error}")
 
-    def send(self, running: Container[str] = ()) -> str | None:
-        """Copy all that has ended, and return what went wrong, if anything. It hangs if the file server does."""
+    def send(self) -> None:
+        """Copy all that has ended. Only one that is about to exit waits, and not for long: a file server can hang."""
+        self._worker.submit(self._send_all)
+        if not self._lasting and not self._worker.wait(_PATIENCE_S):
+            self._report(f"the spool folder {self._spool} does not answer")
+
+    def pending(self) -> list[str]:
+        return sorted(set(filter(_MARKER.fullmatch, folders.names_in(self._folder))) - self._running)
+
+    def _mark(self, marker: str) -> None:
+        open(os.path.join(folders.make_own_dir(self._folder, 0o700), marker), "wb").close()
+
+    def _report(self, problem: str | None) -> None:
+        if problem != self._problem:
+            later = (
+                "records are kept here meanwhile"
+                if self._lasting
+                else "the next run with it will send what is kept here"
+            )
+            self._warn(f"{problem}; {later}" if problem else "the spool folder is back")
+        self._problem = problem
+
+    def _send_all(self) -> None:
         problem, unreadable, failed_users = None, None, set()
-        for debt in self.debts():
+        for marker in self.pending():
+            uid, _, name = marker.partition(".")
             try:
-                if debt not in running and debt.partition(".")[0] not in failed_users:
-                    self._send(debt)
+                if uid not in failed_users:
+                    self._send(int(uid), name)
             except _UnreadableError as error:
-                label = ".".join(debt.split(".")[1:3])
-                unreadable = unreadable or f"step {label} cannot be copied to the spool folder ({error})"
+                unreadable = (
+                    unreadable or f"step {journal.label_of(name)} cannot be copied to the spool folder ({error})"
+                )
             except (OSError, JobacctError) as error:
-                failed_users.add(debt.partition(".")[0])
-                problem = problem or f"the spool folder {self._spool} cannot be written ({error})"
+                failed_users.add(uid)
+                cause = error.cause if isinstance(error, JobacctError) else error  # its fix is for the state folder
+                problem = problem or f"the spool folder {self._spool} cannot be written ({cause})"
                 if not os.path.isdir(self._spool):
                     break
-        return problem or unreadable
+        self._report(problem or unreadable)
+        if self._problem and self._lasting:
+            self._worker.submit(self._send_all, _RETRY_S)
 
-    def send_now(self, record: StepRecord) -> str | None:
-        """For a collector that is about to exit: this step, and any that earlier ones could not send."""
-        problems: list[str | None] = [f"the spool folder {self._spool} does not answer"]
-        try:
-            self.owe(record)
-        except (OSError, JobacctError) as error:
-            return f"the step is not in the spool folder: {error}"
-        sender = threading.Thread(target=lambda: problems.append(self.send()), daemon=True)
-        sender.start()
-        sender.join(_PATIENCE_S)
-        if (problem := problems[-1]) and debt_of(record) in self.debts():
-            return f"{problem}; the step is kept here, and the next run with it will send it"
-        return problem
-
-    def _send(self, debt: str) -> None:
-        match, marker = _DEBT.fullmatch(debt), os.path.join(self._folder, debt)
-        assert match
-        uid, name, job, start = int(match[1]), match[2], match[3], float(match[4])
-        try:
-            owed = os.stat(marker)
-        except FileNotFoundError:  # with a shared home, another node may have sent it
-            return
-        store = Store(place_to_write(uid))
-        record = store.records(Selection(frozenset([job]), start - 1, start + 1)).get(name)
-        if isinstance(record, dict):
-            if record.get("state") in spool.LIVE_STATES:
+    def _send(self, uid: int, name: str) -> None:
+        store, marker = Store(place_to_write(uid)), f"{uid}.{name}"
+        version, path = store.find(name), os.path.join(self._folder, marker)
+        if passing := [problem.text for problem in store.problems if problem.passing and not version]:
+            raise _UnreadableError(passing[0])
+        while version and version.record.state not in LIVE_STATES:
+            self._put(uid, name, store, sent := version)
+            with contextlib.suppress(FileNotFoundError):  # with a shared home, another node may have sent it too
+                os.unlink(path)
+            if sent.record.quality.complete or not (version := store.find(name)) or version.record == sent.record:
                 return
-            self._put(uid, name + spool.DONE, _copy_of(store, name, record))
-        elif owed.st_mtime > time.time() - _FORGET_S:
-            if store.warnings:
-                raise _UnreadableError(store.warnings[0])
-            return
-        with self._marking, contextlib.suppress(FileNotFoundError):
-            if os.stat(marker).st_size == owed.st_size:
-                os.unlink(marker)
+            self._mark(marker)  # a better record came meanwhile, and the marker that we removed may have been its
+        with contextlib.suppress(FileNotFoundError):
+            if not version and os.stat(path).st_mtime < time.time() - _FORGET_S:
+                os.unlink(path)
 
-    def _put(self, uid: int, name: str, data: bytes) -> None:
-        folder, draft = self._open_folder(uid), f".{os.urandom(8).hex()}"
-        try:
-            owner = os.fstat(folder).st_uid
-            flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if owner == uid else 0o640
-            with open(os.open(draft, flags, mode, dir_fd=folder), "wb") as file:
-                if owner != os.geteuid():
-                    os.fchown(file.fileno(), owner, -1)
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    def _put(self, uid: int, name: str, store: Store, version: Version) -> None:
+        details = store.details(version)
+        rows = details.pop("rows")
+        data = journal.frame(journal.new_entry(version.record, details, rows, 0, Policy()))
+        with self._open_folder(uid) as (folder, path):
+            mode = 0o600 if os.fstat(folder).st_uid == uid else 0o640
+            journal.write_whole(folder, name + journal.DONE, data, mode)
             if os.urandom(1)[0] % _PRUNE_ONE_IN == 0:
                 with contextlib.suppress(OSError):  # another node is at it too
-                    self._prune(folder)
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(draft, dir_fd=folder)
-            raise
-        finally:
-            os.close(folder)
+                    if news := prune_files(folder, path, self._policy, mode):
+                        self._warn(news)
 
-    def _open_folder(self, uid: int) -> int:
+    @contextlib.contextmanager
+    def _open_folder(self, uid: int) -> Iterator[tuple[int, str]]:
         os.stat(self._spool + "/")
-        flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
         place = shared_place(self._spool, uid, os.geteuid())
-        try:
-            place.prepare(place.folder)
-        except UnavailableError as error:  # its advice is for the state folder
-            raise UnavailableError(str(error).partition(";")[0]) from error
-        if place.keeper == uid or os.stat(place.folder).st_mode & stat.S_IRGRP:
-            return os.open(place.folder, flags)
-        # No POSIX ACLs here, as on NFSv4. Only a folder of the user's own is closed to others and open to them.
-        with contextlib.suppress(OSError):
-            os.rmdir(place.folder)
-        path = shared_place(self._spool, uid, uid).folder
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(path, 0o700)
-        folder = os.open(path, flags)
-        try:
-            if (owner := os.fstat(folder).st_uid) not in (0, uid):
-                raise UnavailableError(f"{path} belongs to another user; remove it")
-            if owner == 0:
+        if not place.prepare(place.folder):
+            # No POSIX ACLs here, as on NFSv4. Only a folder of the user's own is closed to others and open to them.
+            with contextlib.suppress(OSError):
+                os.rmdir(place.folder)
+            place = shared_place(self._spool, uid, uid)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(place.folder, 0o700)
+        with journal.opened(place.folder, os.O_DIRECTORY | os.O_NOFOLLOW) as folder:
+            if (owner := os.fstat(folder).st_uid) not in (0, place.keeper):
+                raise UnavailableError(f"{place.folder} belongs to another user, so remove it")
+            if owner != place.keeper:
                 os.fchown(folder, uid, -1)
-        except BaseException:
-            os.close(folder)
-            raise
-        return folder
-
-    def _prune(self, folder: int) -> None:
-        """The history's own limits of age and size. A draft that a crash left goes after a day."""
-        max_age_s, max_bytes = self._settings.history_max_age_days * 86400, self._settings.history_max_bytes
-        with os.scandir(folder) as entries:
-            files = [(entry.stat(follow_symlinks=False), entry.name) for entry in entries]
-        used = 0
-        for info, name in sorted(files, key=lambda file: -file[0].st_mtime):
-            age_s = time.time() - info.st_mtime
-            too_much = 0 < max_age_s < age_s or 0 < max_bytes < used
-            if too_much if name.endswith(spool.DONE) else name.startswith(".") and age_s > _FORGET_S:
-                os.unlink(name, dir_fd=folder)
-            used += info.st_size
+            yield folder, place.folder

@@ -1,297 +1,266 @@
-"""One place's steps: those in its spool files and those in its database, and the move from the first to the second."""
+"""One place's steps, in its journal and in its database, and the move from the first to the second."""
 
 import contextlib
-import fcntl
-import json
+import math
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
+from jobacct.collector.core.ending import Exits, Unwatched, conclude, standing
 from jobacct.collector.core.errors import InputError, JobacctError
-from jobacct.collector.core.record import StepRecord
-from jobacct.collector.history import journal as spool
-from jobacct.collector.history.database import Database, Selection, is_damage, span
-from jobacct.collector.history.places import DATABASE, Place
+from jobacct.collector.core.record import LIVE_STATES, StepRecord
+from jobacct.collector.history import journal
+from jobacct.collector.history.database import Database, Selection, Version, parse_record
+from jobacct.collector.history.database_file import DatabaseFile
+from jobacct.collector.history.journal import DONE, DRAFT, OPEN, TREE, Entry, Policy
+from jobacct.collector.history.notices import Notice, dropped, prune_files, read_notices
+from jobacct.collector.history.places import Place
 from jobacct.collector.host import procfs
+from jobacct.collector.host.folders import is_dir_of
 
 T = TypeVar("T")
 
-_READ_WAIT_S = 5.0
-_WRITE_WAIT_S = 0.2
-_MOST_IN_A_HURRY = 256
+_MOST_MOVED_AT_ONCE = 256
 _LEFTOVER_AGE_S = 3600
-_REBOOT_NOTE = "The node restarted while the step ran: these figures are from its last checkpoint."
+_CLOCK_SLACK_S = 3600  # between a file server and its nodes
+_FAILURES = (sqlite3.Error, OSError, JobacctError)
+
+
+class Problem(NamedTuple):
+    text: str
+    passing: bool = False  # steps are missing that a later try may find. Otherwise waiting will not help
 
 
 class Store:
-    """What cannot be read is left out, and named in `warnings`."""
+    """What cannot be read is left out, and named in `problems`."""
 
     def __init__(self, place: Place, read_only: bool = False) -> None:
         self.place = place
-        self.warnings: list[str] = []
-        self._writable = place.keeper == os.geteuid() and not read_only and not place.shared
+        self.problems: list[Problem] = []
+        self.changes: list[str] = []  # those of them that we caused: a repair, or steps dropped
+        self._is_keeper = place.keeper == os.geteuid() and not read_only
+        self._database = DatabaseFile(place, self._is_keeper, self._changed)
         self._boot = procfs.boot_id()
+        self._folders: list[str] = []
+        self.notices: list[Notice] = []
+        self._files: dict[str, list[str]] | None = None  # by job, as of the last look
 
-    @property
-    def _folders(self) -> tuple[str, ...]:
-        return tuple(filter(self._is_keepers, dict.fromkeys((self.place.folder, self.place.spare))))
+    def _warn(self, text: str, passing: bool = False) -> None:
+        self.problems.append(Problem(text, passing))
 
-    def _is_keepers(self, folder: str) -> bool:
-        try:
-            keeper = self.place.keeper
-            return os.stat(folder + "/").st_uid == keeper and os.lstat(folder).st_uid in (0, keeper)
-        except OSError:
-            return False
+    def _changed(self, text: str | None) -> None:
+        if text:
+            self.changes.append(text)
+            self._warn(text)
 
-    def records(self, selection: Selection) -> dict[str, Any]:
-        """Plain, unchecked records by name."""
-        found: dict[str, Any] = {}
-        reopened = set()
-        # The spool first: a file that has gone by the time we read it is in the database by then.
-        for name in self._names(spool.OPEN, spool.DONE):
-            if self._may_be_selected(name, selection) and (entry := self._entry(name)):
-                record = entry["record"]
-                start, end = span(record)
-                end = time.time() if _is_live(record) else end
-                if end >= (selection.since or 0) and (selection.until is None or start <= selection.until):
-                    found[name] = record
-                if entry.get("reopened"):
-                    reopened.add(name)
-        for name, text in self._read(lambda database: database.records(selection)) or ():
-            if name not in found or _is_live(found[name]) or found[name]["state"] == "LOST":
-                try:
-                    record = json.loads(text)
-                    if name not in reopened or record["state"] != "LOST":
-                        found[name] = record
-                except (ValueError, TypeError, KeyError, RecursionError):
-                    self.warnings.append(f"a record in {self.place.database} is damaged, and was left out")
-        return found
+    def _look(self) -> dict[str, list[str]]:
+        self._files, self._folders, self.notices = defaultdict(list), [], []
+        by_root = not self.place.keeper  # in a shared folder, anybody can take a user's name
+        for folder in dict.fromkeys((self.place.folder, self.place.spare)):
+            try:
+                os.lstat(folder)
+                if not is_dir_of(folder, self.place.keeper):
+                    self._warn(f"{folder} does not belong to uid {self.place.keeper}, so it was passed over", by_root)
+                    continue
+                names = os.listdir(folder)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                fix = "; root's next 'jobacct acct' restores the ACLs that a copy drops" * by_root
+                self._warn(f"cannot read {folder}: {error.strerror}{fix}", passing=True)
+                continue
+            self._folders.append(folder)
+            self.notices += read_notices(folder, names)
+            for name in names:
+                if name.endswith((OPEN, DONE, TREE, DRAFT)):
+                    self._files[journal.job_of(name)].append(name)
+        return self._files
 
-    def _may_be_selected(self, name: str, selection: Selection) -> bool:
-        """Without opening the file, since a shared folder holds a year of them. The slack is for its server's clock."""
-        if selection.jobs is not None:
-            return name.partition(".")[0] in selection.jobs
+    # Reading. Files come first: one that has gone by the time we open it is in the database by then.
+
+    def jobs(self, selection: Selection) -> list[tuple[str, float, int]]:
+        """The id, first start and rough number of steps of each job that may be selected. It opens no journal file."""
+        found = []
+        for job, files in self._look().items():
+            start = min(journal.start_in(_stem(file)) for file in files)
+            if selection.jobs is not None:
+                wanted = job in selection.jobs
+            else:
+                wanted = any(self._may_run_after(file, selection.since) for file in files)
+            if wanted and (selection.until is None or start <= selection.until):
+                found.append((job, start, len(files)))
+        return found + (self._read(lambda database: database.jobs(selection)) or [])
+
+    def _may_run_after(self, file: str, since: float | None) -> bool:
         with contextlib.suppress(OSError):
-            if self.place.shared and selection.since:
-                return os.stat(f"{self.place.folder}/{name}{spool.DONE}").st_mtime >= selection.since - 3600
+            if since and file.endswith(DONE):
+                return os.stat(f"{self.place.folder}/{file}").st_mtime >= since - _CLOCK_SLACK_S
         return True
 
-    def details(self, name: str) -> dict[str, Any]:
-        """One step's plain, unchecked "series", "folds" and "rows"."""
-        entry = self._entry(name)
-        parts = list(self._parts(name, entry)) if entry else []
-        # If the step was taken in meanwhile, its tree file may have gone before we read it.
-        parts = self._read(lambda database: database.parts(name)) or parts
-        details: dict[str, Any] = {"series": [], "folds": [], "rows": []}
-        for number, part in enumerate(parts):
+    def rows(self, jobs: Collection[str]) -> list[tuple[str, str]]:
+        """The name and unchecked JSON of every record of these jobs. A step may have more than one."""
+        files = self._look() if self._files is None else self._files
+        stems = {_stem(file) for job in jobs for file in files.get(job, ())}
+        entries = ((stem, entry) for stem in sorted(stems) for entry in self._entries(stem))
+        found = [(journal.name_of(stem), journal.to_json(entry["record"]).decode()) for stem, entry in entries]
+        return found + (self._read(lambda database: database.rows(jobs)) or [])
+
+    def find(self, name: str) -> Version | None:
+        """The record of a step that stands, with its series, and the processes that any of its collectors saw."""
+        stems = {_stem(file) for file in self._look().get(journal.job_of(name), ())}
+        versions = [
+            version for stem in sorted(stems) if journal.name_of(stem) == name for version in self._versions(stem)
+        ]
+        versions += filter(None, [self._read(lambda database: database.find(name))])
+        chunks = list(dict.fromkeys(chunk for version in versions for chunk in version.chunks))
+        return _standing(versions)._replace(chunks=chunks) if versions else None
+
+    def records(self, selection: Selection) -> Iterator[StepRecord]:
+        """Every sound record of the jobs that may be selected, superseded ones too."""
+        for _, text in self.rows({job for job, *_ in self.jobs(selection)}):
+            with contextlib.suppress(InputError):
+                if selection.has_words([text]):
+                    yield parse_record(text)
+
+    def details(self, version: Version | None) -> dict[str, Any]:
+        """Its plain, unchecked "series", "folds" and "rows"."""
+        details: dict[str, Any] = {"series": [], "folds": []}
+        rows: dict[object, Any] = {}  # by id
+        for part in filter(None, [version.head, *version.chunks]) if version else ():
             try:
-                if number:
-                    details["rows"] += spool.unpack(part)
-                else:
-                    details.update(spool.unpack(part))
-            except (ValueError, TypeError):
-                self.warnings.append("a part of the step's series or tree is damaged, and was left out")
-        return details
-
-    def take_in(self, quickly: bool = False) -> None:
-        """Move finished steps from the spool to the database. What cannot be moved now stays, and is read there."""
-        names = self._names(spool.DONE)[:_MOST_IN_A_HURRY] if quickly else self._names(spool.OPEN, spool.DONE)
-        if not self._writable or not names:
-            return
-        with contextlib.suppress(OSError, JobacctError), self.lock():
-            for first in range(0, len(names), _MOST_IN_A_HURRY):
-                entries = {name: self._entry(name) for name in names[first : first + _MOST_IN_A_HURRY]}
-                final = {name: entry for name, entry in entries.items() if entry and not _is_live(entry["record"])}
-                if final and not self._move(final):
-                    return
-            if not quickly:
-                self._sweep()
-
-    def withdraw_lost(self, name: str) -> None:
-        """Drop the LOST record of a step that has a checkpoint in the spool again. Needs the lock."""
-        for folder in self._folders:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(os.path.join(folder, name + spool.DONE))
-        with contextlib.suppress(sqlite3.Error), contextlib.closing(self._open_to_write()) as database:
-            database.delete_lost(name)
-
-    def _move(self, entries: dict[str, spool.Entry]) -> bool:
-        newest = max(entries.values(), key=lambda entry: entry["written"])
-        for _ in range(2):
-            try:
-                with contextlib.closing(self._open_to_write()) as database, database.transaction():
-                    for name, entry in entries.items():
-                        if entry.get("reopened"):  # a reader's lock may have kept it from being withdrawn
-                            database.delete_lost(name)
-                        database.put(name, entry["record"], self._parts(name, entry))
-                    database.prune(newest["max_age_days"], newest["max_bytes"])
-            except (sqlite3.Error, JobacctError) as error:
-                if isinstance(error, sqlite3.Error) and is_damage(error):
-                    self._repair()
-                    continue
-                break
-            for name in entries:
-                self._remove(name)
-            return True
-        self._prune_spool(newest["max_bytes"])
-        return False
-
-    def _names(self, *suffixes: str) -> list[str]:
-        names: set[str] = set()
-        for folder in self._folders:
-            try:
-                names.update(os.path.splitext(file)[0] for file in os.listdir(folder) if file.endswith(suffixes))
-            except OSError as error:
-                self.warnings.append(f"cannot read {folder}: {error.strerror}; ask root for the steps kept there")
-        return sorted(names)
-
-    def _entry(self, name: str) -> spool.Entry | None:
-        """A step's checked entry. One that an earlier boot left running reads as LOST."""
-        try:
-            entry = spool.latest_entry(self._folders, name)
-            if entry is None:
-                return None
-            StepRecord.from_dict(entry["record"])
-        except (OSError, InputError):
-            self.warnings.append(f"the spool file of step {name} in {self.place.folder} is unreadable")
-            return None
-        record = entry["record"]
-        # A home folder may be shared with other hosts, whose boots say nothing about ours.
-        rebooted = entry["host"] == os.uname().nodename and self._boot and entry["boot"] not in ("", self._boot)
-        if rebooted and _is_live(record):
-            quality = record.setdefault("quality", {})
-            quality.update(complete=False, notes=[*quality.get("notes", ()), _REBOOT_NOTE])
-            record.update(state="LOST", exit={"code": None, "signal": None})
-        return entry
-
-    def _parts(self, name: str, entry: spool.Entry) -> Iterator[bytes]:
-        yield spool.pack(entry["details"])
-        chunks = 0
-        if self.place.folder in self._folders:
-            for chunk in spool.read_frames(os.path.join(self.place.folder, name + spool.TREE)):
-                chunks += 1
-                yield chunk
-        if entry["rows"] and chunks <= entry["chunks"]:  # otherwise the next chunk took these rows along
-            yield spool.pack(entry["rows"])
-
-    def _paths(self, name: str) -> list[str]:
-        # The entries go first: a tree without one is swept up, but an entry without its tree would be taken in again.
-        suffixes = (spool.OPEN, spool.DONE, spool.DRAFT, spool.TREE)
-        folders = self._folders
-        return [os.path.join(folder, name + suffix) for suffix in suffixes for folder in folders]
-
-    def _remove(self, name: str) -> None:
-        for path in self._paths(name):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
-
-    def _stats(self, name: str) -> list[os.stat_result]:
-        stats = []
-        for path in self._paths(name):
-            with contextlib.suppress(FileNotFoundError):
-                stats.append(os.stat(path))
-        return stats
-
-    def _sweep(self) -> None:
-        """Remove what a collector left when it was killed before its first frame, or a mover before its last unlink."""
-        for name in self._names(spool.OPEN, spool.TREE, spool.DRAFT):
-            old = all(info.st_mtime < time.time() - _LEFTOVER_AGE_S for info in self._stats(name))
-            if old and not any(_has_content(path) for path in self._paths(name) if not path.endswith(spool.TREE)):
-                self._remove(name)
-
-    def _prune_spool(self, max_bytes: int) -> None:
-        """Hold the spool to the size limit too, or a user could fill root's disk by keeping their database locked."""
-        stats = {name: found for name in self._names(spool.DONE) if (found := self._stats(name))}
-        used = 0
-        for name in sorted(stats, key=lambda name: stats[name][0].st_mtime_ns, reverse=True):
-            if max_bytes and used > max_bytes:
-                self._remove(name)
-            used += sum(info.st_size for info in stats[name])
-
-    @contextlib.contextmanager
-    def lock(self, patience_s: float = 0) -> Iterator[None]:
-        """Be the only one to change the database's files or to move steps there, or raise BlockingIOError."""
-        self.place.prepare(self.place.folder)
-        fd = os.open(os.path.join(self.place.folder, "lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        try:
-            _take_lock(fd, patience_s)
-            try:
-                yield
-            finally:
-                fcntl.flock(fd, fcntl.LOCK_UN)  # a child forked meanwhile shares the lock, and would keep it
-        finally:
-            os.close(fd)
-
-    def _open_to_write(self) -> Database:
-        with contextlib.suppress(FileExistsError):
-            os.close(os.open(self.place.database, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self.place.file_mode))
-        return Database(self.place.database, writable=True, wait_s=_WRITE_WAIT_S)
-
-    def _repair(self) -> None:
-        """Set a damaged database aside, and start a new one from what can be read of it. Needs the lock."""
-        aside = f"{self.place.database}.damaged-{time.time():.6f}"
-        os.rename(self.place.database, aside)
-        with contextlib.suppress(FileNotFoundError):
-            os.rename(self.place.database + "-journal", aside + "-journal")
-        self.warnings.append(f"{self.place.database} was damaged; what could be read was kept, and the file is {aside}")
-        with contextlib.suppress(sqlite3.Error), contextlib.closing(self._open_to_write()) as database:
-            database.salvage(aside)
+                plain = journal.unpack(part)
+                details.update(plain) if isinstance(plain, dict) else rows.update((row[0], row) for row in plain)
+            except (ValueError, TypeError, LookupError):
+                self._warn("a part of the step's series or tree is damaged, and was left out")
+        return details | {"rows": list(rows.values())}
 
     def _read(self, query: Callable[[Database], T]) -> T | None:
         path = self.place.database
-        if self.place.folder not in self._folders or not os.path.exists(path):
-            return None
         try:
+            if self.place.folder in self._folders and not self.place.shared and os.path.lexists(path):
+                return self._database.read(query)
+        except InputError as error:
+            self._warn(f"a record in {path} was left out: {error}")
+        except _FAILURES as error:
+            self._warn(f"cannot read {path} ({error}), so older steps are missing; try again later", passing=True)
+        return None
+
+    def _entries(self, stem: str) -> Iterator[Entry]:
+        """The last entry of each of one collector's files."""
+        for path in self._paths(stem, *([DONE] if self.place.shared else [OPEN, DONE])):
             try:
-                return _ask(path, query, writable=False)
-            except sqlite3.Error as error:
-                if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_READONLY_ROLLBACK:
-                    return _ask(path, query, writable=True) if self._writable else self._ask_copy(query)
-                if not (is_damage(error) and self._writable):
-                    raise
-            with self.lock():
-                with contextlib.suppress(sqlite3.Error):  # somebody else may have repaired it since
-                    return _ask(path, query, writable=False)
-                self._repair()
-            return _ask(path, query, writable=False)
-        except (sqlite3.Error, OSError, JobacctError) as error:
-            self.warnings.append(f"cannot read {path} ({error}), so older steps are missing; try again later")
-            return None
+                entry = journal.read_entry(path)
+                is_live = entry is None or entry["record"].get("state", "RUNNING") in LIVE_STATES
+                if cut_short := is_live and path.endswith(DONE):
+                    outcome = "its last checkpoint stands" if entry else "the step was left out"
+                    self._warn(f"{path} is cut short or damaged, so {outcome}")
+                if entry and is_live and (cut_short or self._was_before_reboot(entry)):
+                    unwatched = Unwatched.DAMAGE if cut_short else Unwatched.REBOOT
+                    entry["record"] = conclude(StepRecord.from_dict(entry["record"]), {}, Exits(), unwatched).to_dict()
+            except FileNotFoundError:
+                continue
+            except (OSError, InputError) as error:
+                self._warn(f"{path} was left out: {error}", passing=isinstance(error, OSError))
+                continue
+            if entry:
+                yield entry
 
-    def _ask_copy(self, query: Callable[[Database], T]) -> T:
-        """A writer died in a transaction, and we may not roll it back: do that to a copy."""
-        import shutil
-        import tempfile
+    def _was_before_reboot(self, entry: Entry) -> bool:
+        """A home folder may be shared with other hosts, whose boots say nothing about ours."""
+        return bool(self._boot) and entry["host"] == os.uname().nodename and entry["boot"] not in ("", self._boot)
 
-        with tempfile.TemporaryDirectory() as folder:
-            for suffix in ("-journal", ""):
-                shutil.copyfile(self.place.database + suffix, os.path.join(folder, DATABASE + suffix))
-            return _ask(os.path.join(folder, DATABASE), query, writable=True)
+    def _versions(self, stem: str, entries: Iterable[Entry] | None = None) -> Iterator[Version]:
+        for entry in self._entries(stem) if entries is None else entries:
+            chunks: list[bytes] = []
+            for path in self._paths(stem, TREE):
+                with contextlib.suppress(FileNotFoundError):
+                    chunks += journal.read_frames(path)
+            chunks += [journal.pack(entry["rows"])] if entry["rows"] and len(chunks) <= entry["chunks"] else []
+            try:
+                yield Version(StepRecord.from_dict(entry["record"]), journal.pack(entry["details"]), chunks)
+            except InputError as error:
+                self._warn(f"a record in {self.place.folder} was left out: {error}")
 
+    def _paths(self, stem: str, *suffixes: str) -> list[str]:
+        return [f"{folder}/{stem}{suffix}" for suffix in suffixes for folder in self._folders]
 
-def _take_lock(fd: int, patience_s: float) -> None:
-    deadline = time.monotonic() + patience_s
-    while True:
+    # Upkeep
+
+    def tidy(self, quickly: bool = False) -> None:
+        """Move finished steps from the journal to the database. What cannot be moved now stays, and is read there."""
+        if not self._is_keeper:
+            return
+        with contextlib.suppress(*_FAILURES):
+            if not self.place.keeper and is_dir_of(self.place.folder, 0):
+                self.place.prepare(self.place.folder)  # restores the ACLs
+            if self.place.shared:
+                return
+            files, stems = [file for files in self._look().values() for file in files], defaultdict(set)
+            for stem in map(_stem, files):
+                stems[journal.name_of(stem)].add(stem)
+            names = sorted({journal.name_of(_stem(file)) for file in files if file.endswith(DONE) or not quickly})
+            for first in range(0, len(names), _MOST_MOVED_AT_ONCE)[: 1 if quickly else None]:
+                self._move([stems[name] for name in names[first : first + _MOST_MOVED_AT_ONCE]])
+
+    def _move(self, steps: list[set[str]]) -> None:
+        """Each step is the stems of its collectors. One that runs, or has a damaged file, keeps all its files."""
+        ended: dict[str, list[Entry]] = {}
+        for stems in steps:
+            known = len(self.problems)
+            found = {stem: list(self._entries(stem)) for stem in sorted(stems)}
+            entries = [entry for its_entries in found.values() for entry in its_entries]
+            try:
+                records = [Version(StepRecord.from_dict(entry["record"]), None, []) for entry in entries]
+            except InputError:
+                continue
+            sound = len(self.problems) == known
+            if sound and not entries:
+                self._sweep(stems)
+            elif sound and _standing(records).record.state not in LIVE_STATES:
+                ended |= found
+        if not ended:
+            return
+        newest = max((entry for entries in ended.values() for entry in entries), key=lambda entry: entry["written"])
+        policy, mode = Policy(newest["max_age_days"], newest["max_bytes"]), self.place.file_mode
+
+        def put(database: Database) -> str | None:
+            for stem, entries in ended.items():
+                for version in self._versions(stem, entries):
+                    database.put(journal.name_of(stem), version)
+            if (until := database.prune(policy)) is None:
+                return None
+            with journal.opened(self.place.folder) as folder:
+                return dropped(self.place.database, policy, until).post(folder, "dropped", mode)
+
         try:
-            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                raise
-            time.sleep(0.01)
+            self._changed(self._database.write(put))
+        except _FAILURES:  # or a user could fill root's disk by keeping their database locked
+            for path in self._folders:
+                with journal.opened(path) as folder:
+                    self._changed(prune_files(folder, path, policy, mode))
+            raise
+        self._remove(ended)
+
+    def _remove(self, stems: Collection[str]) -> None:
+        """Checkpoints go first, since one that outlived its final record would never move. Trees go last."""
+        for suffix in (OPEN, DONE, DRAFT, TREE):
+            for path in (path for stem in stems for path in self._paths(stem, suffix)):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+
+    def _sweep(self, stems: Collection[str]) -> None:
+        """Remove what a collector left when it was killed before its first frame, or a mover before its last unlink."""
+        paths = filter(os.path.exists, (path for stem in stems for path in self._paths(stem, OPEN, DONE, DRAFT, TREE)))
+        if max(map(os.path.getmtime, paths), default=math.inf) < time.time() - _LEFTOVER_AGE_S:
+            self._remove(stems)
 
 
-def _ask(path: str, query: Callable[[Database], T], writable: bool) -> T:
-    with contextlib.closing(Database(path, writable=writable, wait_s=_READ_WAIT_S)) as database:
-        return query(database)
+def _stem(file: str) -> str:
+    return file.rpartition(".")[0]
 
 
-def _is_live(record: dict[str, Any]) -> bool:
-    return record.get("state", "RUNNING") in spool.LIVE_STATES
-
-
-def _has_content(path: str) -> bool:
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        return any(file.read(8))
-    return False
+def _standing(versions: Iterable[Version]) -> Version:
+    return max(versions, key=lambda version: standing(version.record))

@@ -25,7 +25,7 @@ _MOST_MEMORY = 4 << 30
 _NO_GROUP = 65534
 
 
-def call_as_user(uid: int, function: Callable[[], object]) -> Any:
+def call_as_user(uid: int, function: Callable[[], object], patience_s: float = DEADLINE_S) -> Any:
     """The plain value that `function` returns. It should import nothing: the user may be unable to read our code."""
     try:
         gid = pwd.getpwuid(uid).pw_gid
@@ -39,7 +39,7 @@ def call_as_user(uid: int, function: Callable[[], object]) -> Any:
         finally:
             os.close(writing)
         try:
-            return json.loads(_receive(reading))
+            return json.loads(_receive(reading, patience_s))
         except (ValueError, RecursionError) as error:
             raise UnavailableError("it is not a readable store") from error
         finally:
@@ -73,13 +73,13 @@ def _child(uid: int, gid: int, function: Callable[[], object], pipe: int) -> NoR
         os._exit(0)
 
 
-def _receive(pipe: int) -> bytearray:
-    deadline, data = time.monotonic() + DEADLINE_S, bytearray()
+def _receive(pipe: int, patience_s: float) -> bytearray:
+    deadline, data = time.monotonic() + patience_s, bytearray()
     poll = select.poll()
     poll.register(pipe, select.POLLIN)
     while len(data) <= _MOST_BYTES:
         if not poll.poll(max(0, deadline - time.monotonic()) * 1000):
-            raise UnavailableError(f"it gave no answer in {DEADLINE_S:g} s")
+            raise UnavailableError(f"it took more than {DEADLINE_S:g} s")
         if not (piece := os.read(pipe, 1 << 20)):
             return data
         data += piece

@@ -3,234 +3,206 @@
 import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from jobacct.collector.core.errors import JobacctError, UnavailableError
+from jobacct.collector.core.errors import InputError, JobacctError, UnavailableError, describe_fault
 from jobacct.collector.core.observer import Observer
 from jobacct.collector.core.record import Process, StepRecord
-from jobacct.collector.history import journal as spool
+from jobacct.collector.history import journal
+from jobacct.collector.history.journal import FrameFile, Policy
 from jobacct.collector.history.offspring import Offspring, Row
 from jobacct.collector.history.places import place_to_write
 from jobacct.collector.history.series import Point, Series
-from jobacct.collector.host import procfs
-from jobacct.collector.host.errand import Errand
+from jobacct.collector.host.folders import names_in
+from jobacct.collector.host.worker import Worker
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # imported when needed, since a short step never opens the database
+    from jobacct.collector.history.sender import Sender
     from jobacct.collector.history.store import Store
 
-DEFAULT_MAX_AGE_DAYS = 365.0
-DEFAULT_MAX_BYTES = 1 << 30
-LONGEST_WAIT_S = 10  # samples that are this far apart are all checkpointed
-
+_LONGEST_WAIT_S = 10  # samples that are this far apart are all checkpointed
 _CHUNK_ROWS = 500
-# Opening the database costs more than a very short step does, so those wait in the spool and go in together.
+# Opening the database costs more than a very short step does, so those wait in the journal and go in together.
 _SHORT_STEP_S = 1.0
 _BATCH = 32
-_MOVER_PATIENCE_S = 20
 
 
 class HistoryWriter(Observer):
-    """Keeps one step. Until `finished` it only appends to the step's own files, so it waits for no lock.
+    """Keeps one step. Until `close` it only appends to files of its own, so it waits for no lock.
 
     Only `finished` raises for want of a place to write, as an earlier error would end the calls that may yet succeed.
-    Starting a step that is already in the spool takes it up again, with its series and tree. Retention is for each
-    user, and 0 turns a limit off. Between `started` and `finished`, a write that takes longer than `patience_s` goes on
-    in the background, and what comes meanwhile is held in memory.
+    One that `takes_over` goes on from the series that an earlier collector of the step left. Between `started` and
+    `finished`, a write that takes longer than `patience_s` goes on in the background, and what comes meanwhile is held
+    in memory.
     """
 
     def __init__(
-        self,
-        max_age_days: float = DEFAULT_MAX_AGE_DAYS,
-        max_bytes: int = DEFAULT_MAX_BYTES,
-        patience_s: float | None = None,
+        self, policy: Policy, sender: "Sender | None" = None, takes_over: bool = False, patience_s: float | None = None
     ) -> None:
-        self._max_age_days = max_age_days
-        self._max_bytes = max_bytes
-        self._name = ""
-        self._supersedes = False  # what another writer left in the spool, which may be final: a guess of LOST
-        self._reopened = False
-        self._files: dict[str, spool.FrameFile] = {}
-        self._tree: spool.FrameFile | None = None
-        self._series = Series()
-        self._offspring = Offspring()
+        self.warnings: list[str] = []
+        self._policy, self._sender, self._takes_over, self._patience_s = policy, sender, takes_over, patience_s
+        if policy.spool and not sender:
+            from jobacct.collector.history.sender import Sender
+
+            self._sender = Sender(policy, self.warnings.append)
+        self._worker = Worker("history", lambda error: self.warnings.append(describe_fault(error)))
+        self._stem = self._state = ""
+        self._files: dict[str, FrameFile] = {}  # by folder
+        self._tree: FrameFile | None = None
+        self._series, self._offspring = Series(), Offspring()
         self._next_checkpoint = 0.0
         self._unwritten: StepRecord | None = None
-        self._errand = Errand(patience_s)
         self._refused: list[Row] = []  # by the disk
+        self._final: StepRecord | None = None
 
-    def reopen(self, record: StepRecord) -> None:
-        """Before `started`, for a step that was given up as LOST but still runs: go on from its series and tree."""
-        self._place = place_to_write(record.uid)
-        store = self._store()
-        with contextlib.suppress(OSError, JobacctError, TypeError, ValueError), store.lock(_MOVER_PATIENCE_S):
-            self._begin(record)
-            if not self._supersedes:  # it has been moved to the database
-                details = store.details(self._name)
-                rows = details["rows"]
-                self._series = Series([Point(*point) for point in details["series"]])
-                self._offspring = Offspring(len(rows), details["folds"])
-                for first in range(0, len(rows), _CHUNK_ROWS):
-                    self._tree_file().append(spool.pack(rows[first : first + _CHUNK_ROWS]))
-            self._reopened = True
-            self._write(self._payload(record), final=False)
-            store.withdraw_lost(self._name)
+    @property
+    def behind(self) -> bool:
+        """Samples that come close together are passed over until `checkpoint`."""
+        return self._unwritten is not None
+
+    @property
+    def left_running(self) -> bool:
+        """Whether the history has a checkpoint of ours, and no final record."""
+        return not self._final and any(file.count for file in self._files.values())
 
     def started(self, record: StepRecord) -> None:
         self._begin(record)
-        self._checkpoint(self._payload(record))
+        self._write_checkpoint(self._payload(record))
+        if self._sender:
+            self._sender.enqueue(record)
 
     def sampled(self, record: StepRecord) -> None:
-        self._begin(record)
         self._series.add(record)
         self._unwritten = record
-        if (now := time.monotonic()) >= self._next_checkpoint:
-            self._next_checkpoint = now + min((record.elapsed_s or 0) / 20, LONGEST_WAIT_S)
-            self.paused()
+        if (now := time.monotonic()) >= self._next_checkpoint or record.state != self._state:
+            self._next_checkpoint = now + min((record.elapsed_s or 0) / 20, _LONGEST_WAIT_S)
+            self.checkpoint()
 
-    def paused(self) -> None:
+    def checkpoint(self) -> None:
         if self._unwritten and self._can_write():
-            payload, self._unwritten = self._payload(self._unwritten), None
-            self._errand.run(lambda: self._checkpoint(payload))
+            self._state, payload, self._unwritten = self._unwritten.state, self._payload(self._unwritten), None
+            self._run(lambda: self._write_checkpoint(payload))
 
     def processes_ended(self, processes: Sequence[Process]) -> None:
         offspring = self._offspring
         for process in processes:
             offspring.add(process)
-            if len(offspring.rows) >= _CHUNK_ROWS and self._name and self._can_write():
+            if len(offspring.rows) >= _CHUNK_ROWS and self._stem and self._can_write():
                 self._write_chunk()
 
     def finished(self, record: StepRecord) -> None:
-        self._begin(record)
+        """When this returns, the record is on the disk."""
+        if not self._stem:
+            self._begin(record)
+            if self._sender:
+                self._sender.enqueue(record)
         if record.state != "LOST" and record.end_unix_s is not None:  # or the figures are of an unknown time
             self._series.add(record)
-        self._errand.wait()
-        self._fold_refused()
-        with contextlib.ExitStack() as held:
-            if self._supersedes:  # whoever is moving that to the database will then remove the step's files
-                with contextlib.suppress(OSError, JobacctError, ImportError):
-                    held.enter_context(self._store().lock(_MOVER_PATIENCE_S))
-                if record.state == "LOST" and self._has_true_end():  # it came after the caller read the checkpoint
-                    return
-            self._write_final(record)
-        with contextlib.suppress(OSError, JobacctError, ImportError):  # the record is safe in the spool
-            if (record.elapsed_s or 0) >= _SHORT_STEP_S or self._batch_is_due():
-                self._store().take_in(quickly=True)
+        self._worker.wait()
+        self._can_write()
+        try:
+            self._write(self._payload(record), self._write_final)
+        except UnavailableError:
+            self._series, self._offspring = Series(), Offspring()  # the bare record may fit in the reserved room
+            self._write(self._payload(record), self._write_final)
+        self._final = record
+
+    def close(self) -> None:
+        """What can wait until the record is safe: the move to the database, and the copy to the spool folder."""
+        if not (record := self._final):
+            return
+        with contextlib.suppress(ImportError):  # an upgrade has taken our code away
+            done = sum(name.endswith(journal.DONE) for name in names_in(self._place.folder))
+            if (record.elapsed_s or 0) >= _SHORT_STEP_S or done >= _BATCH or not os.path.exists(self._place.database):
+                (store := self._store()).tidy(quickly=True)
+                self.warnings += store.changes
+        if self._sender:
+            self._sender.enqueue(record)
+            self._sender.send()
 
     def _store(self) -> "Store":
         from jobacct.collector.history.store import Store
 
         return Store(self._place)
 
-    def _has_true_end(self) -> bool:
-        with contextlib.suppress(OSError):
-            if entry := spool.latest_entry((self._place.folder, self._place.spare), self._name):
-                return entry["record"].get("state", "LOST") not in (*spool.LIVE_STATES, "LOST")
-        return False
-
-    def _write_final(self, record: StepRecord) -> None:
-        try:
-            file = self._write(self._payload(record), final=True)
-        except UnavailableError:
-            self._series, self._offspring = Series(), Offspring()  # the bare record may fit in the reserved room
-            file = self._write(self._payload(record), final=True)
-        with contextlib.suppress(OSError):  # a reading command finds the final frame under either name
-            os.rename(file.path, file.path.removesuffix(spool.OPEN) + spool.DONE)
-
     def _begin(self, record: StepRecord) -> None:
-        if self._name:
-            return
-        self._name = spool.step_name(record.node, record.job, record.step, record.start_unix_s)
-        self._place = place = place_to_write(record.uid)
-        self._boot = procfs.boot_id()
-        for folder in (place.folder, place.spare):
-            if any(os.path.exists(f"{folder}/{self._name}{end}") for end in (spool.OPEN, spool.DONE)):
-                self._supersedes = True
-                with contextlib.suppress(OSError, JobacctError, TypeError, ValueError):
-                    place.prepare(folder)
-                    self._resume(folder)
+        self._place, self._stem, self._state = place_to_write(record.uid), journal.step_name(record), record.state
+        if self._takes_over:
+            with contextlib.suppress(InputError, TypeError, KeyError):
+                if (earlier := self._store().find(self._stem)) and earlier.head:
+                    head = journal.unpack(earlier.head)
+                    self._series = Series([Point(*point) for point in head["series"]])
+                    unwritten, self._offspring = (
+                        self._offspring,
+                        Offspring(len(earlier.chunks) * _CHUNK_ROWS, head["folds"]),
+                    )
+                    self._offspring.rows = unwritten.rows
+            self._stem += f"~{os.urandom(4).hex()}"
 
-    def _resume(self, folder: str) -> None:
-        if (entry := spool.latest_entry((folder,), self._name)) is None:
-            return
-        chunks, self._reopened = self._tree_file().count, entry.get("reopened", False)
-        self._series = Series([Point(*point) for point in entry["details"].get("series", ())])
-        self._offspring = Offspring(chunks * _CHUNK_ROWS, entry["details"].get("folds", ()))
-        if chunks <= entry["chunks"]:
-            self._offspring.rows = entry["rows"]
-
-    def _tree_file(self) -> spool.FrameFile:
-        if self._tree is None:
-            place = self._place
-            place.prepare(place.folder)
-            self._tree = spool.FrameFile(os.path.join(place.folder, self._name + spool.TREE), place.file_mode)
-        return self._tree
+    def _run(self, write: Callable[[], None]) -> None:
+        if self._patience_s is None:
+            write()
+        else:
+            self._worker.submit(write)
+            self._worker.wait(self._patience_s)
 
     def _can_write(self) -> bool:
         """If so, the last write has ended, and its outcome is in the tree."""
-        if self._errand.busy:
+        if self._worker.busy:
             return False
-        self._fold_refused()
-        return True
-
-    def _fold_refused(self) -> None:
         rows, self._refused = self._refused, []
         self._offspring.fold_rows(rows)
+        return True
 
     def _write_chunk(self) -> None:
         """With all the rows in hand, since a reader drops a checkpoint's rows once another chunk follows it."""
         rows, self._offspring.rows = self._offspring.rows, []
-        payload = spool.pack(rows)
+        place, payload = self._place, journal.pack(rows)
 
         def write() -> None:
             try:
-                self._tree_file().append(payload)
+                if not self._tree:
+                    place.prepare(place.folder)
+                    self._tree = FrameFile(f"{place.folder}/{self._stem}{journal.TREE}", place.file_mode)
+                self._tree.append(payload)
             except (OSError, JobacctError):
                 self._refused = rows
 
-        self._errand.run(write)
+        self._run(write)
 
     def _payload(self, record: StepRecord) -> bytes:
-        entry: spool.Entry = {
-            "record": record.to_dict(),
-            "details": {"series": self._series.points, "folds": self._offspring.folds()},
-            "chunks": self._tree.count if self._tree else 0,
-            "rows": self._offspring.rows,
-            "host": os.uname().nodename,
-            "boot": self._boot,
-            "written": time.time(),
-            "max_age_days": self._max_age_days,
-            "max_bytes": self._max_bytes,
-            "reopened": self._reopened,
-        }
-        return spool.pack(entry)
+        details = {"series": self._series.points, "folds": self._offspring.folds()}
+        chunks = self._tree.count if self._tree else 0
+        return journal.new_entry(record, details, self._offspring.rows, chunks, self._policy)
 
-    def _checkpoint(self, payload: bytes) -> None:
+    def _write_checkpoint(self, payload: bytes) -> None:
         with contextlib.suppress(UnavailableError):
-            self._write(payload, final=False)
+            self._write(payload, FrameFile.checkpoint)
 
-    def _write(self, payload: bytes, final: bool) -> spool.FrameFile:
+    def _write_final(self, file: FrameFile, payload: bytes) -> None:
+        if self._tree and self._tree.count:
+            with contextlib.suppress(OSError):
+                journal.sync(self._tree.path)
+        file.finish(payload)
+
+    def _write(self, payload: bytes, write: Callable[[FrameFile, bytes], None]) -> None:
         place, causes = self._place, []
         for folder in (place.folder, place.spare):
             try:
                 if folder not in self._files or not os.path.exists(self._files[folder].path):
                     place.prepare(folder)
-                    path = os.path.join(folder, self._name + spool.OPEN)
-                    self._files[folder] = spool.FrameFile(path, place.file_mode)
-                file = self._files[folder]
-                if final:
-                    file.append(payload)
-                else:
-                    file.checkpoint(payload)
-                return file
+                    self._files[folder] = FrameFile(f"{folder}/{self._stem}{journal.OPEN}", place.file_mode)
+                return write(self._files[folder], payload)
             except OSError as error:
                 causes.append(f"cannot write in {folder}: {error.strerror}; make room there or set JOBACCT_STATE_DIR")
             except JobacctError as error:
                 causes.append(str(error))
         raise UnavailableError(f"the step is not in the history: {causes[0]}")
 
-    def _batch_is_due(self) -> bool:
-        place = self._place
-        if not os.path.exists(place.database):
-            return True
-        return sum(name.endswith(spool.DONE) for name in os.listdir(place.folder)) >= _BATCH
+
+def store_final(record: StepRecord, policy: Policy, sender: "Sender | None" = None) -> list[str]:
+    """Keep a record that was concluded with no collector running. Returns warnings."""
+    with contextlib.closing(HistoryWriter(policy, sender, takes_over=True)) as writer:
+        writer.finished(record)
+    return writer.warnings

@@ -1,7 +1,7 @@
 """Where jobacct keeps its state, and where it finds sysfs."""
 
 import os
-import stat
+import zlib
 
 from jobacct.collector.core.errors import UnavailableError
 
@@ -35,6 +35,39 @@ def runtime_dir(uid: int | None = None) -> str:
     return f"/tmp/jobacct-{uid}" if uid else SYSTEM_RUNTIME
 
 
+def runtime_dirs(uid: int | None = None) -> tuple[str, str]:
+    """The runtime folder, and the one that takes lock files while it is full."""
+    uid, override = os.geteuid() if uid is None else uid, _override()
+    mark = f"-{zlib.crc32(os.fsencode(override)):08x}" if override else ""
+    return runtime_dir(uid), f"/dev/shm/jobacct{mark}-{uid}"
+
+
+def users_since_boot() -> set[int]:
+    """Those who have run a collector of their own here."""
+    return {uid for path in runtime_dirs(1) for uid in numbered(*os.path.split(path.removesuffix("1")))}
+
+
+def numbered(folder: str, prefix: str) -> set[int]:
+    """The uids that follow `prefix` in the names in a folder."""
+    tails = [name.removeprefix(prefix) for name in names_in(folder) if name.startswith(prefix)]
+    return {int(tail) for tail in tails if tail.isascii() and tail.isdigit() and int(tail) < 2**32 - 1}
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def is_dir_of(path: str, uid: int) -> bool:
+    """Whether it is that user's folder, and not a link that somebody else has laid."""
+    try:
+        return os.stat(path + "/").st_uid == uid and os.lstat(path).st_uid in (0, uid)
+    except OSError:
+        return False
+
+
 def sysfs(*parts: str) -> str:
     return os.path.join(os.path.abspath(os.environ.get("JOBACCT_SYSFS") or "/sys"), *parts)
 
@@ -43,13 +76,11 @@ def make_own_dir(path: str, mode: int = 0o755) -> str:
     """Create a folder whatever the umask, and refuse one that somebody else could have prepared or can write."""
     try:
         _make(path, mode)
-        info = os.stat(path)
-        link_owner = os.lstat(path).st_uid
+        permissions = os.stat(path).st_mode
     except OSError as error:
         fix = "set JOBACCT_STATE_DIR to a folder that you can write"
         raise UnavailableError(f"cannot create {path}: {error.strerror}", fix) from error
-    mine = os.geteuid()
-    if not stat.S_ISDIR(info.st_mode) or info.st_uid != mine or link_owner not in (0, mine) or info.st_mode & 0o022:
+    if not is_dir_of(path, os.geteuid()) or permissions & 0o022:
         raise UnavailableError(f"{path} must be a folder that only you can write", "fix it or set JOBACCT_STATE_DIR")
     return path
 

@@ -175,5 +175,9 @@ def node_shmem_bytes() -> int | None:
     return found[0] if found else None
 
 
+def pid_namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
 def boot_id() -> str:
     return (read("sys", "kernel/random/boot_id") or b"").decode().strip()

@@ -27,14 +27,13 @@ def run(
     exception such as KeyboardInterrupt arrives, the job is killed first.
     """
     request = make_request(command, settings_from(options), os.environ if env is None else env, ntasks, job, step, user)
-    recover_orphans()
+    recover_orphans(kill_leftovers=True)
     launcher = Launcher(request, signal.pthread_sigmask(signal.SIG_BLOCK, ()))
     try:
         launcher.start()
         launcher.wait()
     finally:
-        record = launcher.finish()
+        ending = launcher.finish()
     if launcher.failure:
         raise launcher.failure
-    assert record
-    return record
+    return ending.record

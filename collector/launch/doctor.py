@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jobacct.cgroup import readers
-from jobacct.cgroup.group import Cgroup, CgroupError
+from jobacct.cgroup.group import Cgroup
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.energy.check import check_sources
 from jobacct.collector.host.folders import make_own_dir, state_dir
-from jobacct.collector.step.plan import new_job_id
+from jobacct.collector.step.plan import Plan, new_job_id
 from jobacct.collector.step.step_cgroups import StepCgroups
 from jobacct.collector.trackers.base import Setup
 from jobacct.collector.trackers.choice import TRACKERS, open_named
@@ -47,10 +47,9 @@ def check_host(settings: Settings) -> Iterator[Check]:
     yield Check("kernel", True, f"{host.release} on {host.machine}")
     root = os.geteuid() == 0
     yield Check("root", root, "yes" if root else "no: BPF, netlink and --user are out of reach", "use sudo")
-    try:
-        cgroups = StepCgroups.make(new_job_id(), "doctor", lambda path: None)
-    except CgroupError as error:
-        yield Check("cgroup", False, *_split(error))
+    cgroups = StepCgroups.open(Plan(settings, new_job_id(), "doctor", os.geteuid()), "doctor", lambda **_: None)
+    if cgroups.why_none:
+        yield Check("cgroup", False, *_split(cgroups.why_none))
         yield from _trackers(None, settings)
     else:
         try:

@@ -1,6 +1,7 @@
 """`Gather`: accounting for a launcher that starts its own tasks (docs/api.md)."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Self
@@ -11,17 +12,17 @@ from jobacct.collector.core.errors import InputError, JobacctError
 from jobacct.collector.core.record import Exit, Oom, StepRecord, Usage
 from jobacct.collector.core.units import check_id, parse_frequency
 from jobacct.collector.host.users import find_user
-from jobacct.collector.step.measurement import Task, check_pid
 from jobacct.collector.step.plan import Plan, new_job_id, words_of
 from jobacct.collector.step.recovery import recover_orphans
-from jobacct.collector.step.running import Supervisor
+from jobacct.collector.step.running import RunningStep, StepEndedError
+from jobacct.collector.step.tasks import check_pid
 
 
 def settings_from(options: Mapping[str, object]) -> Settings:
     for key in options.keys() - OPTIONS.keys() - {"config"}:
         raise InputError(f"{key!r} is not a setting; 'jobacct config' lists them")
-    for key in options.keys() & {"spool", "metrics", "admin_comment", "store_argv"}:
-        raise InputError(f"{key!r} is a setting of the command line and the node service alone; drop it")
+    for key in options.keys() & {"metrics", "admin_comment", "store_argv"}:
+        raise InputError(f"{key!r} is a setting of the node service alone; drop it")
     return load_settings(options)
 
 
@@ -42,14 +43,16 @@ class Gather:
         command: Sequence[str] = (),
         **options: object,
     ) -> None:
-        self._supervisor: Supervisor | None = None
-        self._tasks: dict[int, Task] = {}  # by pid, oldest first
+        self._plan: Plan | None = None
+        self._step: RunningStep | None = None
+        self._opening, self._pid = threading.RLock(), os.getpid()
+        self._interval_s, self._paused, self._closed = 0.0, False, False
         if enabled:
             job_id = new_job_id() if job is None else check_id(job, "job")
             step_id = check_id(step, "step") if step is not None else "0" if job is None else None
             uid = os.geteuid() if user is None else find_user(user).uid
-            self._supervisor = Supervisor(Plan(settings_from(options), job_id, step_id, uid, words_of(command)))
-            recover_orphans()
+            self._plan = Plan(settings_from(options), job_id, step_id, uid, words_of(command))
+            recover_orphans(kill_leftovers=True)
 
     def __enter__(self) -> Self:
         return self
@@ -57,32 +60,35 @@ class Gather:
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self.close()
 
+    def _opened(self) -> RunningStep | None:
+        """The step, if its container has been made."""
+        if os.getpid() != self._pid and self._plan:
+            raise JobacctError("this Gather belongs to the parent process", "make a new one after fork")
+        return self._step
+
+    def _open(self, plan: Plan) -> RunningStep:
+        self._opened()
+        with self._opening:
+            if not self._step:
+                if self._closed:
+                    raise StepEndedError
+                self._step = RunningStep(plan)
+                self._reschedule()
+            return self._step
+
     # The container
 
     @property
     def container_id(self) -> int | None:
         """The id of the step's cgroup, or None if it has none."""
-        if not (supervisor := self._supervisor):
-            return None
-        if supervisor.final:
-            return supervisor.final.container.id
-        with supervisor.opened() as session:
-            return session.step.cgroups.cgroup.id if session.step.cgroups.cgroup else None
+        return self._open(self._plan).container.id if self._plan else None
 
     def set_container(self, cgroup: str | os.PathLike[str]) -> None:
         """Account for an existing cgroup, which is then only read. Call it before anything that makes a container."""
-        if not (supervisor := self._supervisor):
-            return
-        with supervisor.locked():
-            if supervisor.session:
-                raise JobacctError("the step already has a container; call set_container before anything else")
-            supervisor.borrowed = os.fsdecode(cgroup)
-            try:
-                with supervisor.opened() as session:
-                    session.begin()
-            finally:
-                if not supervisor.session:
-                    supervisor.borrowed = None
+        if self._plan:
+            if self._opened():
+                raise JobacctError("the step already has a container", "call set_container before anything else")
+            self._open(self._plan._replace(borrowed=os.fsdecode(cgroup))).begin()
 
     def set_mem_limit(
         self,
@@ -95,44 +101,42 @@ class Gather:
         `callback` hears of each breach, usually on the poll thread. In a container from `set_container` nothing is
         killed: the callback is called once, and the launcher decides.
         """
-        if supervisor := self._supervisor:
+        if self._plan:
             parsed = load_settings({"mem": mem or 0, "vsize_factor": vsize_factor or 0})
-            with supervisor.opened() as session:
-                supervisor.start_thread()
-                supervisor.on_oom = callback
-                session.enforcer.set_memory(parsed.mem, supervisor.plan.settings.swap, parsed.vsize_factor)
+            self._open(self._plan).set_memory_limit(parsed.mem, parsed.vsize_factor, callback)
 
     # Polling
 
     def start_poll(self, interval: float | str | None = None) -> None:
         """Sample every `interval` seconds (default: the `freq` setting). With 0, only on request and at the end."""
-        if supervisor := self._supervisor:
-            seconds = supervisor.plan.settings.freq.task if interval is None else parse_frequency(interval).task
-            with supervisor.locked():
-                supervisor.require_not_closed()
-                supervisor.start_thread()
-                supervisor.set_interval(seconds)
+        if self._plan:
+            self._interval_s = (self._plan.settings.freq if interval is None else parse_frequency(interval)).task
+            if self._closed:
+                raise StepEndedError
+            if step := self._opened():
+                step.start_polling()
+            self._reschedule()
 
     def change_poll(self, interval: float | str) -> None:
         self.start_poll(interval)
 
     def suspend_poll(self) -> None:
         """Pause the periodic samples. Events are still followed, limits enforced and requests answered."""
-        self._pause(True)
+        self._paused = True
+        self._reschedule()
 
     def resume_poll(self) -> None:
-        self._pause(False)
+        self._paused = False
+        self._reschedule()
 
-    def _pause(self, paused: bool) -> None:
-        if supervisor := self._supervisor:
-            with supervisor.locked():
-                supervisor.paused = paused
-                supervisor.wake()
+    def _reschedule(self) -> None:
+        if step := self._opened():
+            step.set_interval(0 if self._paused else self._interval_s)
 
     def end_poll(self) -> None:
         """Stop the poll thread, and with it the limits that the kernel does not enforce. Tasks can still be read."""
-        if self._supervisor:
-            self._supervisor.stop_thread()
+        if step := self._opened():
+            step.stop_polling()
 
     # Tasks
 
@@ -145,80 +149,41 @@ class Gather:
         self._add(pid, task_id, node_id, with_offspring=True)
 
     def _add(self, pid: int, task_id: int, node_id: int, with_offspring: bool) -> None:
-        if not (supervisor := self._supervisor):
+        if not self._plan:
             return
         check_pid(pid)
         if not all(type(number) is int and 0 <= number < 0xFFFFFFFE for number in (task_id, node_id)):
             raise InputError(f"task_id and node_id must be whole numbers from 0, not {task_id!r} and {node_id!r}")
-        with supervisor.opened() as session:
-            if pid in self._tasks:
-                raise InputError(f"process {pid} is already a task of this step; remove it first")
-            step = session.step
-            task = step.new_task(task_id, node_id, None if step.cgroups.own else step.cgroups.find_task(pid))
-            try:
-                session.begin()
-                step.place(task, pid, fresh=False, with_offspring=with_offspring)
-            except BaseException:
-                step.discard(task)
-                raise
-            session.task_placed(pid)
-            self._tasks[pid] = task
+        self._open(self._plan).add_task(pid, task_id, node_id, with_offspring)
 
     def stat_task(self, pid: int) -> Usage | None:
         """A fresh reading of the task, or None if it is not one."""
-        usages = self._stat(lambda: [self._tasks[pid]] if pid in self._tasks else [])
-        return usages[0] if usages else None
+        return next(iter(step.usages(pid or 0)), None) if (step := self._opened()) else None
 
     def stat_all_tasks(self) -> list[Usage]:
         """One fresh reading of every task that has not been removed, by rank."""
-        return self._stat(lambda: sorted(self._tasks.values(), key=lambda task: task.rank))
-
-    def _stat(self, choose: Callable[[], list[Task]]) -> list[Usage]:
-        if not (supervisor := self._supervisor):
-            return []
-        with supervisor.locked():
-            if not (tasks := choose()) or not supervisor.session:
-                return []
-            step = supervisor.session.step
-            if not supervisor.final:
-                step.read()
-                supervisor.wake()
-            return [step.usage(task) for task in tasks]
+        return step.usages() if (step := self._opened()) else []
 
     def remove_task(self, pid: int, wait_status: int | None = None) -> Usage | None:
         """The task's last reading, or None if it is not one. Pass `wait_status`, since polling cannot see it.
 
         The task stays in the step's record, and what it left running goes on being counted there.
         """
-        if not (supervisor := self._supervisor):
-            return None
-        if wait_status is not None and not (type(wait_status) is int and 0 <= wait_status <= 0xFFFF):
+        if self._plan and wait_status is not None and not (type(wait_status) is int and 0 <= wait_status <= 0xFFFF):
             raise InputError(f"{wait_status!r} is not a wait status; give what os.waitpid returns, not a return code")
-        with supervisor.locked():
-            if (task := self._tasks.get(pid)) is None or not supervisor.session:
-                return None
-            if wait_status is not None:
-                task.scope.exit = Exit.from_wait_status(wait_status)
-            empty = task.scope.cgroup is not None and not supervisor.final and not task.scope.cgroup.populated()
-            usage = self.stat_task(pid)
-            del self._tasks[pid]
-            if empty:
-                supervisor.session.step.retire(task)
-            return usage
+        exit = Exit.from_wait_status(wait_status) if self._plan and wait_status is not None else None
+        return step.remove_task(pid, exit) if (step := self._opened()) else None
 
     # The step
 
     def record(self) -> StepRecord | None:
         """A fresh reading of the whole step; after `close`, its final record."""
-        if not (supervisor := self._supervisor):
-            return None
-        with supervisor.locked():
-            if supervisor.final or not supervisor.session:
-                return supervisor.final
-            supervisor.session.step.read()
-            supervisor.wake()
-            return supervisor.session.step.record()
+        return step.read() if (step := self._opened()) else None
 
     def close(self) -> StepRecord | None:
         """End the step: kill what is left in a container that we made, remove it, and return the final record."""
-        return self._supervisor.close() if self._supervisor else None
+        if os.getpid() != self._pid:
+            return None
+        with self._opening:
+            self._closed = True
+        return self._step.finish().record if self._step else None

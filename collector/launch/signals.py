@@ -6,7 +6,8 @@ import signal
 import threading
 import time
 
-from jobacct.collector.launch.launcher import Launcher
+from jobacct.collector.host import procfs
+from jobacct.collector.step.running import RunningStep
 
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _FORWARDED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU}
@@ -22,12 +23,9 @@ def hold_signals() -> set[int]:
     return set(signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED | _STOPPING | {signal.SIGCHLD}))
 
 
-def forward_signals(launcher: Launcher) -> None:
-    """From now until the process exits, beginning with those that came during set-up."""
-    wanted = {
-        number for number in _FORWARDED | _STOPPING if signal.getsignal(number) != signal.SIG_IGN
-    }  # as under nohup
-    early = launcher.early_signals
+def forward_signals(step: RunningStep, early: set[int]) -> None:
+    """From now until the process exits, beginning with the `early` ones that came during set-up."""
+    wanted = {one for one in _FORWARDED | _STOPPING if signal.getsignal(one) != signal.SIG_IGN}  # as under nohup
 
     def loop() -> None:
         asked_to_stop = None
@@ -37,15 +35,17 @@ def forward_signals(launcher: Launcher) -> None:
             # The terminal sends Ctrl-C to the whole process group, and a second copy could abort a clean-up.
             typed = info.si_code == _FROM_THE_KERNEL and number in _TYPED and number not in early
             early.discard(number)
-            if number in _ENDING and launcher.supervisor.final:
+            if number in _ENDING and step.ending:
                 give_up(number)
             asked_to_stop = number if number in _STOPPING else asked_to_stop
             with contextlib.suppress(Exception):
-                if number != signal.SIGCHLD:
-                    launcher.forward(number, number in _ENDING, skip_group=os.getpgrp() if typed else None)
-                if asked_to_stop and launcher.a_task_is_stopped():
+                if number != signal.SIGCHLD and step.children():
+                    step.signal(number, number in _ENDING, skip_group=os.getpgrp() if typed else None)
+                if asked_to_stop and any(
+                    found.state == "T" for found in filter(None, map(procfs.status, step.children()))
+                ):
                     number, asked_to_stop = asked_to_stop, None
-                    _stop_with_the_job(launcher, number)
+                    _stop_with_the_job(step, number)
 
     threading.Thread(target=loop, name="jobacct-signals", daemon=True).start()
 
@@ -56,13 +56,10 @@ def give_up(number: int) -> None:
     os._exit(128 + number)
 
 
-def _stop_with_the_job(launcher: Launcher, number: int) -> None:
+def _stop_with_the_job(step: RunningStep, number: int) -> None:
     """Ctrl-Z. A stopped collector enforces nothing, so whatever the terminal did not stop is frozen meanwhile."""
-    with launcher.supervisor.opened() as session:
-        was_suspended = session.step.suspended
-        session.step.set_suspended(True)
+    with step.frozen():
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
         signal.raise_signal(number)
         signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-        session.step.set_suspended(was_suspended)
-    launcher.forward(signal.SIGCONT, to_offspring=False)
+    step.signal(signal.SIGCONT, to_offspring=False)

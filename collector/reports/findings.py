@@ -4,9 +4,8 @@ import signal
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from jobacct.collector.core.record import OomProcess, StepRecord, Usage
+from jobacct.collector.core.record import LIVE_STATES, OomProcess, StepRecord, Usage
 from jobacct.collector.core.text import format_bytes, format_seconds
-from jobacct.collector.history.journal import LIVE_STATES
 from jobacct.collector.reports.curves import INSTANT_S, Segment
 
 # Below this, start-up dominates and ratios say nothing about the program.

@@ -1,18 +1,19 @@
 """Choosing jobs as sacct does: its ways to write times, states, counts and nodes, and what they select."""
 
+import json
 import re
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import NamedTuple, get_args
 
 from jobacct.collector.core.errors import InputError
-from jobacct.collector.core.record import State, StepRecord
+from jobacct.collector.core.record import LIVE_STATES, State, StepRecord
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.jobs import end_of
-from jobacct.collector.history.journal import LIVE_STATES
 from jobacct.collector.reports.sacct import cpu_count, job_name, node_count
 
 _MOST_NODES = 1 << 20
+_MOST_WORDS = 64  # beyond this, to search for each costs more than to build the record
 
 _STATE_CODES = {"R": "RUNNING", "S": "SUSPENDED", "CD": "COMPLETED", "F": "FAILED", "CA": "CANCELLED", "TO": "TIMEOUT"}
 _STATE_CODES |= {"OOM": "OUT_OF_MEMORY", "NF": "LOST", "NODE_FAIL": "LOST"} | {name: name for name in get_args(State)}
@@ -36,6 +37,15 @@ class Filter(NamedTuple):
     node_counts: range | None
     cpu_counts: range | None
 
+    def selection(self) -> Selection:
+        """All that the history can check before it builds a job's records."""
+        lists = (words for words in (self.names, self.nodes) if words and len(words) <= _MOST_WORDS)
+        words = tuple([json.dumps(word)[1:-1] for word in words] for words in lists)
+        return self.window._replace(states=None if self._any_state() else self.states, words=words)
+
+    def _any_state(self) -> bool:
+        return self.states is None or ("RUNNING" in self.states and self.window.until is not None)
+
     def accepts(self, total: StepRecord) -> bool:
         return (
             self._has_state(total)
@@ -48,7 +58,7 @@ class Filter(NamedTuple):
     def _has_state(self, total: StepRecord) -> bool:
         """A job takes its final state as it ends, so that of two windows in a row only one counts it."""
         until = self.window.until
-        if self.states is None or ("RUNNING" in self.states and until is not None):
+        if self.states is None or self._any_state():
             return True
         ended_within = until is None or end_of(total) <= until
         return total.state in self.states and (total.state in LIVE_STATES or ended_within)

@@ -4,12 +4,11 @@ import logging
 import re
 import subprocess
 import sys
-import time
 
 from jobacct.collector.config import Settings
-from jobacct.collector.core.errors import UnavailableError
+from jobacct.collector.core.errors import UnavailableError, describe_fault
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.service.chore import Chore
+from jobacct.collector.host.worker import Worker
 
 _OURS = re.compile(r" ?jobacct\[[^\]]*\]")
 _UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED", "COMPLETING")
@@ -54,31 +53,26 @@ class Commenter:
 
     def __init__(self, settings: Settings) -> None:
         self._spool = [settings.spool] if settings.spool else []
-        self._waiting: dict[tuple[str, int], tuple[float, float]] = {}  # when to try, and the last wait
-        self._chore = Chore("comment", self._work)
+        self._waiting: set[tuple[str, int]] = set()
+        self._worker = Worker("comment", lambda error: log.error("%s", describe_fault(error)))
 
-    def add(self, job: str, uid: int) -> None:
-        if job.isdecimal() and len(self._waiting) < _MOST_WAITING:
-            self._waiting[job, uid] = time.monotonic() + _FIRST_WAIT_S, _FIRST_WAIT_S
-            self._chore.wake()
+    def add(self, job: str, uid: int, wait_s: float = _FIRST_WAIT_S) -> None:
+        if job.isdecimal() and len(self._waiting) < _MOST_WAITING and (job, uid) not in self._waiting:
+            self._waiting.add((job, uid))
+            self._worker.submit(lambda: self._try(job, uid, wait_s), wait_s)
 
-    def _work(self) -> float | None:
-        for key, (due, wait_s) in list(self._waiting.items()):
-            if due > time.monotonic():
-                continue
-            del self._waiting[key]
-            problem = "the job has not ended"
-            try:
-                if self._write(*key):
-                    continue
-            except (OSError, ValueError, subprocess.TimeoutExpired, UnavailableError) as error:
-                problem = str(error)
-            if wait_s < _LONGEST_WAIT_S:
-                self._waiting.setdefault(key, (time.monotonic() + wait_s * 2, wait_s * 2))
-            else:
-                log.warning("job %s gets no AdminComment: %s", key[0], problem)
-        dues = [due for due, _ in list(self._waiting.values())]
-        return max(min(dues) - time.monotonic(), 0) if dues else None
+    def _try(self, job: str, uid: int, waited_s: float) -> None:
+        self._waiting.remove((job, uid))
+        problem = "the job has not ended"
+        try:
+            if self._write(job, uid):
+                return
+        except (OSError, ValueError, subprocess.TimeoutExpired, UnavailableError) as error:
+            problem = str(error)
+        if waited_s < _LONGEST_WAIT_S:
+            self.add(job, uid, waited_s * 2)
+        else:
+            log.warning("job %s gets no AdminComment: %s", job, problem)
 
     def _write(self, job: str, uid: int) -> bool:
         if self._comment_of(job) is None:

@@ -2,9 +2,9 @@
 
 import sys
 
-from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.jobs import Stored, each_once, group_jobs
+from jobacct.collector.history.journal import step_name
 from jobacct.collector.history.places import kept_by_root, shared_place
 from jobacct.collector.history.store import Store
 from jobacct.collector.service.comment import summary
@@ -12,9 +12,9 @@ from jobacct.collector.service.comment import summary
 
 def main(job: str, uid: str, *spools: str) -> None:
     stored = (
-        Stored(StepRecord.from_dict(plain), place, name)
+        Stored(record, place, step_name(record))
         for place in (kept_by_root(int(uid)), *(shared_place(spool, int(uid), 0) for spool in spools))
-        for name, plain in Store(place).records(Selection(frozenset([job]))).items()
+        for record in Store(place).records(Selection(frozenset([job])))
     )
     if runs := group_jobs(each_once(stored)):
         print(summary(runs[-1].total))

@@ -7,7 +7,6 @@ import resource
 import selectors
 import signal
 import socket
-import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -15,22 +14,23 @@ from queue import SimpleQueue
 
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.config import Settings
-from jobacct.collector.core.errors import InputError, JobacctError, UnavailableError, describe_fault
+from jobacct.collector.core.errors import InputError, UnavailableError, describe_fault
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.energy.catalog import choose
 from jobacct.collector.energy.meter import EnergyMeter
-from jobacct.collector.history.sender import Outbox, debt_of
-from jobacct.collector.service import messages
-from jobacct.collector.service import recovery as gaps
-from jobacct.collector.service.chore import Chore
+from jobacct.collector.history.sender import Sender
+from jobacct.collector.history.writer import store_final
+from jobacct.collector.host.worker import Worker
+from jobacct.collector.service import messages, recovery
 from jobacct.collector.service.comment import Commenter
 from jobacct.collector.service.inotify import CHILDREN, Inotify
 from jobacct.collector.service.slurm_cgroups import Site, SlurmCgroups
 from jobacct.collector.service.slurm_step import Context, NodeJob, SlurmStep
+from jobacct.collector.step.plan import policy_of
 
 _COUNTER_S = 30.0
 _RESCAN_S = 1.0
-_RESEND_S = 10.0
+_RETRY_S = 10.0
 _LAST_SAMPLES_S = 20.0
 _MOST_FAULTS_LOGGED = 20  # in a minute
 _DESCRIPTORS_WANTED = 524288
@@ -39,6 +39,10 @@ _DESCRIPTORS_SPARE = 256  # for readings, the history, the plugin's calls and sc
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 log = logging.getLogger(__name__)
+
+
+def _warn(text: str) -> None:
+    log.warning("%s", text)
 
 
 def _raise_descriptor_limit() -> None:
@@ -59,21 +63,22 @@ class Service:
         self.ended: Counter[str] = Counter()  # by state
         self.counts: Counter[str] = Counter()
         self.meter = EnergyMeter(settings)
-        self.outbox = Outbox(settings) if settings.spool else None
+        self._sender = Sender(policy_of(settings), _warn, lasting=True) if settings.spool else None
         self._mailbox = messages.Mailbox()
         self._inotify = Inotify()
         self.tree = SlurmCgroups(self._inotify, slice_folder, node, self._follow, self._changed, self._gone)
-        self._context = Context(settings, self._mailbox, self._began, self._ended, self._fault)
-        self._legacies = gaps.legacies()
+        self._context = Context(
+            settings, self._mailbox, self._sender, self._began, self._ended, self._store, _warn, self._fault
+        )
+        self._previous_runs = recovery.previous_runs()
         self._starting = True
         self._fault_times: deque[float] = deque(maxlen=_MOST_FAULTS_LOGGED)
         self._selector = selectors.DefaultSelector()
         self._posted: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC)
         self._stopping = False
-        self._spool_problem: str | None = None
-        self._clerk = Chore("left", self._record_unattended)
-        self._sender = Chore("spool", self._send)
+        self._recoverer = Worker("recovery", self._fault)
+        self._ticker, self._next_tick_s = Worker("tick", self._fault), time.monotonic()
         self._commenter = Commenter(settings) if settings.admin_comment else None
 
     def run(self, ready: Callable[[], None]) -> None:
@@ -88,14 +93,15 @@ class Service:
         self._listen(self._mailbox.socket.fileno(), self._accept)
         self._listen(self._inotify.fd, self._inotify.dispatch)
         self._listen(self._bell, self._run_posted)
-        self._inotify.watch(self._mailbox.left_folder, CHILDREN, self._clerk.wake)
+        self._inotify.watch(self._mailbox.left_folder, CHILDREN, self._recover_soon)
         self.meter.start()
         self.tree.rescan()
         self._starting = False
-        self._clerk.wake()
-        self._sender.wake()
+        self._recover_soon()
+        if self._sender:
+            self._sender.send()
         if self.settings.freq.task:
-            threading.Thread(target=self._tick, name="jobacct-tick", daemon=True).start()
+            self._schedule_tick()
         ready()
         rescan_at = 0.0
         while not self._stopping:
@@ -114,10 +120,10 @@ class Service:
     def _leave(self) -> None:
         self._mailbox.socket.close()
         deadline = time.monotonic() + _LAST_SAMPLES_S
-        for followed in self.steps.values():
-            followed.settle(deadline)
+        for step in self.steps.values():
+            step.settle(deadline)
         self.meter.stop()
-        log.info("stopped, leaving %d steps running", sum(not followed.final for followed in self.steps.values()))
+        log.info("stopped, leaving %d steps running", sum(not step.final for step in self.steps.values()))
 
     def _listen(self, fd: int, call: Callable[[], object]) -> None:
         self._selector.register(fd, selectors.EVENT_READ, call)
@@ -134,22 +140,20 @@ class Service:
             self._posted.get()()
 
     def _fault(self, error: Exception, site: Site | None = None) -> None:
-        self.counts["faults"] += 1
+        self._post(lambda: self.counts.update(["faults"]))
         times, now = self._fault_times, time.monotonic()
         if len(times) < _MOST_FAULTS_LOGGED or now > times[0] + 60:
             times.append(now)
             log.error("%s%s", f"step {site.job}.{site.step}: " if site else "", describe_fault(error))
 
+    def _schedule_tick(self) -> None:
+        self._next_tick_s = max(self._next_tick_s + self.settings.freq.task, now := time.monotonic())
+        self._ticker.submit(self._tick, self._next_tick_s - now)
+
     def _tick(self) -> None:
-        interval_s, due = self.settings.freq.task, time.monotonic()
-        while True:
-            due = max(due + interval_s, time.monotonic())
-            time.sleep(max(due - time.monotonic(), 0))
-            try:
-                for followed in list(self.steps.values()):
-                    followed.readings.tick(due)
-            except RuntimeError as error:  # no thread is to be had
-                self._fault(error)
+        self._schedule_tick()
+        for step in list(self.steps.values()):
+            step.tick()
 
     # The plugin
 
@@ -169,39 +173,45 @@ class Service:
             self.counts["messages"] += 1
             if message.cgroup_id not in self.steps:
                 self.tree.catch_up(site)
-            if followed := self.steps.get(message.cgroup_id):
-                followed.hear(messages.Call(message, connection))
+            if step := self.steps.get(message.cgroup_id):
+                step.hear(messages.Call(message, connection))
                 undo.pop_all()
 
-    def _record_unattended(self) -> float | None:
-        """The ends that no step's own thread saw."""
-        unfollowed = [cgroup_id for cgroup_id in self._legacies if cgroup_id not in self.steps]
-        pause_s = self._record_left()  # after the list, so that no step on it is given up before its copy is read
-        for cgroup_id in unfollowed:
-            gaps.close_legacy(self._legacies[cgroup_id])
-            del self._legacies[cgroup_id]
-            self._sender.wake()
-        return pause_s
+    def _recover_soon(self) -> None:
+        self._recoverer.submit(self._recover)
 
-    def _record_left(self) -> float | None:
-        pause_s = None
-        for cgroup_id in self._mailbox.left_ids():
-            if followed := self.steps.get(cgroup_id):  # its own thread reads it; Slurm may never remove the cgroup
-                followed.end()
-                continue
-            try:
-                left = self._mailbox.read_left(cgroup_id)
-                site = left and self.tree.site_of(left[0].cgroup)
-                if left and site and (record := gaps.record_left(*left, site, self.settings)):
-                    self._recorded(record)
-            except (OSError, UnavailableError) as error:  # it may pass, and this is the only trace of the step's end
-                self._fault(error)
-                pause_s = _RESEND_S
-                continue
-            except Exception as error:
-                self._fault(error)
-            self._mailbox.discard_left(cgroup_id)
-        return pause_s
+    def _recover(self) -> None:
+        """The ends that no step's own worker saw. What fails may pass, and may be a step's only trace: so try again."""
+        unfollowed = [cgroup_id for cgroup_id in self._previous_runs if cgroup_id not in self.steps]
+        # After that list, so that no step on it is given up before its copy is read.
+        failed = [cgroup_id for cgroup_id in self._mailbox.left_ids() if not self._record_left(cgroup_id)]
+        if failed or unfollowed:
+            self._recoverer.submit(self._recover, _RETRY_S)
+        for cgroup_id in unfollowed:
+            recovery.close_previous_run(self._previous_runs[cgroup_id])
+            del self._previous_runs[cgroup_id]
+
+    def _record_left(self, cgroup_id: int) -> bool:
+        if step := self.steps.get(cgroup_id):  # its own worker reads it; Slurm may never remove the cgroup
+            step.end()
+            return True
+        try:
+            left = self._mailbox.read_left(cgroup_id)
+            site = left and self.tree.site_of(left[0].cgroup)
+            if left and site and (record := recovery.conclude_left(*left, site)):
+                self._store(record)
+        except Exception as error:
+            self._fault(error)
+            if isinstance(error, OSError | UnavailableError):
+                return False
+        self._mailbox.discard_left(cgroup_id)
+        return True
+
+    def _store(self, record: StepRecord) -> None:
+        """Of a step that had no `RunningStep` at its end."""
+        for warning in store_final(record, policy_of(self.settings), self._sender) if self.settings.history else ():
+            _warn(warning)
+        self._post(lambda: self._count(record))
 
     # Steps
 
@@ -213,40 +223,29 @@ class Service:
         if not (cgroup := Cgroup.reopen(site.path, cgroup_id)):
             return
         job = self.jobs.get(site.job_folder) or NodeJob(site.job_folder, site.node)
-        legacy = self._legacies.get(cgroup_id, gaps.PreviousRun()) if self._starting else None
-        try:
-            followed = SlurmStep(cgroup, site, job, self._context, legacy)
-        except OSError as error:
-            cgroup.close()
-            if cgroup.exists():
-                self._fault(error, site)
-            return
-        self.steps[cgroup_id], self.jobs[site.job_folder] = followed, job
+        previous = self._previous_runs.get(cgroup_id, recovery.PreviousRun()) if self._starting else None
+        step = SlurmStep(cgroup, site, job, self._context, previous)
+        self.steps[cgroup_id], self.jobs[site.job_folder] = step, job
         job.steps.add(cgroup_id)
-        followed.look()
+        step.look()
 
     def _has_room(self) -> bool:
         """Better one step with only the plugin's copy than every step failing to read or write."""
-        tasks = sum(len(record.tasks) for followed in self.steps.values() if (record := followed.record))
+        tasks = sum(len(record.tasks) for step in self.steps.values() if (record := step.record))
         needed = (len(self.steps) + 1) * _DESCRIPTORS_A_STEP + tasks + _DESCRIPTORS_SPARE
         return needed <= resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
     def _changed(self, cgroup_id: int) -> None:
-        if followed := self.steps.get(cgroup_id):
-            followed.look()
+        if step := self.steps.get(cgroup_id):
+            step.look()
 
     def _gone(self, cgroup_id: int) -> None:
-        if followed := self.steps.get(cgroup_id):
-            followed.end()
+        if step := self.steps.get(cgroup_id):
+            step.end()
 
-    def _began(self, followed: SlurmStep) -> None:
+    def _began(self, step: SlurmStep) -> None:
         """On the step's thread."""
-        if self.outbox and followed.record:
-            try:
-                self.outbox.owe(followed.record)
-            except (OSError, JobacctError) as error:
-                self._fault(error)
-        self._post(lambda: self._look_at_extern(followed.job))
+        self._post(lambda: self._look_at_extern(step.job))
 
     def _look_at_extern(self, job: NodeJob) -> None:
         """Its owner is known by now."""
@@ -254,53 +253,32 @@ class Service:
             if self.steps[cgroup_id].site.step == "extern" and not self.steps[cgroup_id].record:
                 self.steps[cgroup_id].look()
 
-    def _ended(self, followed: SlurmStep) -> None:
+    def _ended(self, step: SlurmStep) -> None:
         """On the step's thread."""
-        try:
-            if followed.final:
-                self._recorded(followed.final)
-        finally:
-            self._post(lambda: self._drop(followed))
-
-    def _recorded(self, record: StepRecord) -> None:
-        self._post(lambda: self._count(record))
-        if self.outbox:
-            self.outbox.owe(record)
-            self._sender.wake()
+        self._post(lambda: self._drop(step))
 
     def _count(self, record: StepRecord) -> None:
         self.ended[record.state] += 1
         self.counts["incomplete"] += not record.quality.complete
         self.counts["lost_events"] += record.quality.lost_events or 0
 
-    def _drop(self, followed: SlurmStep) -> None:
-        job, site = followed.job, followed.site
-        if (last := followed.final or followed.record) and last.energy.joules is not None:
-            job.ended_joules[followed.id] = last.energy.joules
-        del self.steps[followed.id]
-        followed.close()
-        if followed.missed:
+    def _drop(self, step: SlurmStep) -> None:
+        job, site = step.job, step.site
+        if (last := step.final or step.record) and last.energy.joules is not None:
+            job.ended_joules[step.id] = last.energy.joules
+        if step.final:
+            self._count(step.final)
+        del self.steps[step.id]
+        step.close()
+        if step.missed:
             self.counts["missed"] += 1
-            log.warning("step %s.%s ended before it could be followed; install the SPANK plugin", site.job, site.step)
-        job.steps.remove(followed.id)
+            log.warning("step %s.%s ended before it could be step; install the SPANK plugin", site.job, site.step)
+        job.steps.remove(step.id)
         if not job.steps:
             del self.jobs[job.folder]
             if self._commenter and job.leads and job.facts:
                 self._commenter.add(job.facts.job, job.facts.uid)
-        self._clerk.wake()
-        self._sender.wake()
-
-    def _send(self) -> float | None:
-        if not self.outbox:
-            return None
-        problem = self.outbox.send(self._running_debts())
-        if problem != self._spool_problem:
-            log.warning("%s", f"{problem}; records are kept here meanwhile" if problem else "the spool folder is back")
-        self._spool_problem = problem
-        return _RESEND_S if problem else None
-
-    def _running_debts(self) -> set[str]:
-        return {debt_of(record) for followed in list(self.steps.values()) if (record := followed.record)}
+        self._recover_soon()
 
     def unsent(self) -> int | None:
-        return len(set(self.outbox.debts()) - self._running_debts()) if self.outbox else None
+        return len(self._sender.pending()) if self._sender else None

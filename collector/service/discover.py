@@ -17,9 +17,9 @@ from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.service.messages import Facts, TaskFacts
 from jobacct.collector.service.slurm_cgroups import Site
+from jobacct.collector.step.tasks import MOST_FOUND
 from jobacct.collector.trackers import procstat
 
-MOST_TASKS = 4096
 _MOST_ARGV_BYTES = 8192  # as the plugin sends
 
 
@@ -27,7 +27,7 @@ def discover(site: Site, cgroup: Cgroup, owner: int | None) -> tuple[Facts | Non
     """The facts, if some task runs, and whether others have yet to exec. `owner` is what the job's other steps show."""
     pids = set(cgroup.pids())
     statuses = {pid: found for pid in pids if (found := procfs.status(pid)) and found.parent not in pids}
-    eldest = sorted(statuses, key=lambda pid: (statuses[pid].start_ticks, pid))[:MOST_TASKS]
+    eldest = sorted(statuses, key=lambda pid: (statuses[pid].start_ticks, pid))[:MOST_FOUND]
     if site.step == "extern":  # it runs no task: only root's placeholder, and logins that were adopted
         owner = next(filter(None, map(_uid, eldest)), None) if owner is None else owner
         stepd = [found.start_ticks for pid in _stepd_pids(site) if (found := procfs.status(pid))]

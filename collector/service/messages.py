@@ -13,12 +13,13 @@ import socket
 from typing import NamedTuple
 
 from jobacct.cgroup.group import Cgroup
+from jobacct.collector.core.ending import Exits, TaskEnd
 from jobacct.collector.core.errors import InputError, UnavailableError
+from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.record import Exit
 from jobacct.collector.host.folders import make_own_dir, runtime_dir
 from jobacct.collector.step.account import cgroup_figures
 from jobacct.collector.step.control_server import peer_uid, short_address
-from jobacct.collector.trackers.base import Figures
 
 LARGEST = 256 << 10
 
@@ -51,6 +52,10 @@ class Message(NamedTuple):
     cgroup_id: int
     sent_unix_s: float
     facts: Facts
+
+    def exits(self) -> Exits:
+        tasks = [TaskEnd(task.rank, self.facts.node_id, task.pid, task.exit) for task in self.facts.tasks]
+        return Exits(self.sent_unix_s, tasks)
 
 
 def parse(data: bytes) -> Message:

@@ -5,16 +5,16 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from jobacct.cgroup import readers
 from jobacct.cgroup.group import Cgroup
-from jobacct.collector.core.record import State, StepRecord
+from jobacct.collector.core.figures import COUNTERS, FIGURES
+from jobacct.collector.core.record import LIVE_STATES, State, StepRecord
 from jobacct.collector.core.text import printable
-from jobacct.collector.history.journal import LIVE_STATES
 from jobacct.collector.host.users import user_name
 from jobacct.collector.service.daemon import Service
 from jobacct.collector.service.discover import limits_of
@@ -25,35 +25,29 @@ MOST_TASKS = 1024
 _REFRESH_S = 4.0
 
 
-class _Series(NamedTuple):
-    name: str  # one that ends in _total is a counter
-    key: str
-    help: str
-
-
+# A name without its unit and kind, which follow from the figure; the figure's key; and the help.
 _OF_TASKS = (
-    _Series("cpu_seconds_total", "cpu.total_s", "CPU time"),
-    _Series("memory_bytes", "memory.current_bytes", "Anonymous and shared memory"),
-    _Series("memory_peak_bytes", "memory.peak_bytes", "Most anonymous and shared memory at one instant"),
-    _Series("read_bytes_total", "io.read_bytes", "Bytes read through system calls"),
-    _Series("written_bytes_total", "io.write_bytes", "Bytes written through system calls"),
+    ("cpu", "cpu.total_s", "CPU time"),
+    ("memory", "memory.current_bytes", "Anonymous and shared memory"),
+    ("memory_peak", "memory.peak_bytes", "Most anonymous and shared memory at one instant"),
+    ("read", "io.read_bytes", "Bytes read through system calls"),
+    ("written", "io.write_bytes", "Bytes written through system calls"),
 )
 _OF_STEPS = (
     *_OF_TASKS,
-    _Series("cpu_system_seconds_total", "cpu.system_s", "CPU time in the kernel"),
-    _Series("cpus", "limits.cpus", "CPUs allocated"),
-    _Series("memory_limit_bytes", "limits.mem_bytes", "Memory limit"),
-    _Series("major_faults_total", "memory.major_faults", "Major page faults"),
-    _Series("oom_kills_total", "memory.oom_kills", "Processes killed for want of memory"),
-    _Series("block_read_bytes_total", "io.block_read_bytes", "Bytes read from block devices"),
-    _Series("block_written_bytes_total", "io.block_write_bytes", "Bytes written to block devices"),
-    _Series("processes", "processes.running", "Processes running"),
-    _Series("processes_started_total", "processes.count", "Processes started"),
-    _Series("cpu_stall_seconds_total", "pressure.cpu_some_s", "Time in which some process waited for a CPU"),
-    _Series("memory_stall_seconds_total", "pressure.memory_some_s", "Time in which some process waited for memory"),
-    _Series("io_stall_seconds_total", "pressure.io_some_s", "Time in which some process waited for I/O"),
-    _Series("energy_joules_total", "energy.joules", "Share of the node's energy"),
-    _Series("start_time_seconds", "start_unix_s", "Unix time of the start"),
+    ("cpu_system", "cpu.system_s", "CPU time in the kernel"),
+    ("cpus", "limits.cpus", "CPUs allocated"),
+    ("memory_limit", "limits.mem_bytes", "Memory limit"),
+    ("major_faults", "memory.major_faults", "Major page faults"),
+    ("oom_kills", "memory.oom_kills", "Processes killed for want of memory"),
+    ("block_read", "io.block_read_bytes", "Bytes read from block devices"),
+    ("block_written", "io.block_write_bytes", "Bytes written to block devices"),
+    ("processes", "processes.running", "Processes running"),
+    ("processes_started", "processes.count", "Processes started"),
+    ("cpu_stall", "pressure.cpu_some_s", "Time in which some process waited for a CPU"),
+    ("memory_stall", "pressure.memory_some_s", "Time in which some process waited for memory"),
+    ("io_stall", "pressure.io_some_s", "Time in which some process waited for I/O"),
+    ("energy", "energy.joules", "Share of the node's energy"),
 )
 _COUNTS = {
     "messages": ("plugin_messages_total", "Messages from the SPANK plugin"),
@@ -93,13 +87,15 @@ class Metrics:
         jobs: dict[tuple[str, str], tuple[NodeJob, list[StepRecord]]] = {}
         for followed in steps[:MOST_STEPS]:
             if time.monotonic() < began + _REFRESH_S:
-                followed.readings.refresh()
+                followed.refresh()
             if record := followed.record:
                 shown[record.node, record.job, record.step] = record
                 jobs.setdefault((record.node, record.job), (followed.job, []))[1].append(record)
         omitted, room = max(len(steps) - MOST_STEPS, 0), MOST_TASKS
         for (node, job_id, step), record in shown.items():
-            _add_all(families.adder("jobacct_step_", node=node, jobid=job_id, step=step), _OF_STEPS, record)
+            add = families.adder("jobacct_step_", node=node, jobid=job_id, step=step)
+            _add_all(add, _OF_STEPS, record)
+            add("start_time_seconds", "Unix time of the start", record.start_unix_s)
             tasks = {usage.task_id: usage for usage in record.tasks}
             if len(tasks) > room:
                 omitted += len(tasks)
@@ -138,9 +134,10 @@ class Metrics:
                 add("steps_ended_total", "Steps recorded, by final state", service.ended[state])
 
 
-def _add_all(add: _Add, series: tuple[_Series, ...], source: object) -> None:
+def _add_all(add: _Add, series: tuple[tuple[str, str, str], ...], source: object) -> None:
     for name, key, help in series:
-        add(name, help, attrgetter(key)(source))
+        unit = "" if FIGURES[key].unit == "count" else f"_{FIGURES[key].unit}"
+        add(name + unit + "_total" * (key in COUNTERS), help, attrgetter(key)(source))
 
 
 def _add_job(families: _Families, ids: dict[str, str], job: NodeJob, records: list[StepRecord], cgroup: Cgroup) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jobacct.cgroup.group import Cgroup
+from jobacct.collector.core.record import Exit
 from jobacct.collector.service.inotify import CHANGED, CHILDREN, Inotify
 
 _SCOPE = r"(?:(?P<node>[\w.-]+)_)?slurmstepd\.scope"
@@ -27,6 +28,11 @@ class Site(NamedTuple):
     node: str
     job: str  # the number, or else the SLUID
     step: str
+
+    @property
+    def exit(self) -> Exit | None:
+        """The extern step runs no task, and Slurm always calls it a success."""
+        return Exit(0) if self.step == "extern" else None
 
     @property
     def step_folder(self) -> str:

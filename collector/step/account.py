@@ -5,21 +5,15 @@ from collections.abc import Iterable
 
 from jobacct.cgroup import readers
 from jobacct.cgroup.group import Cgroup
-from jobacct.collector.core.record import Source, StepRecord, Usage
+from jobacct.collector.core.figures import COUNTERS, PEAKS, Figures, lower_bounds
+from jobacct.collector.core.record import StepRecord, Usage
 from jobacct.collector.host import procfs
 from jobacct.collector.host.folders import sysfs
-from jobacct.collector.trackers.base import Figures, ScopeReading, has_memcg
+from jobacct.collector.trackers.base import ScopeReading, has_memcg
 from jobacct.collector.trackers.table import Scope
 
 _NEVER_FALL = ("cpu.total_s", "io.read_bytes", "io.write_bytes", "memory.major_faults")
-_PEAKS = {
-    "memory.peak_bytes": "memory.current_bytes",
-    "memory.virtual_peak_bytes": "memory.virtual_bytes",
-    "memory.charged_peak_bytes": "memory.charged_bytes",
-    "memory.swap_peak_bytes": "memory.swap_bytes",
-    "processes.peak": "processes.running",
-}
-_NOT_IN_RECORD = ("memory.charged_bytes", "memory.swap_bytes")
+_TRACKERS_COUNTERS = [key for key in COUNTERS if key.startswith(("io.", "processes.count"))]
 
 
 def cgroup_figures(cgroup: Cgroup, with_pressure: bool) -> Figures:
@@ -52,13 +46,6 @@ def cgroup_figures(cgroup: Cgroup, with_pressure: bool) -> Figures:
     return figures
 
 
-def fill(target: StepRecord | Usage, figures: Figures) -> None:
-    for key, (value, _) in figures.items():
-        if key not in _NOT_IN_RECORD:
-            part, _, name = key.partition(".")
-            setattr(getattr(target, part), name, value)
-
-
 class Account:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
@@ -71,8 +58,15 @@ class Account:
         self._had_memcg = has_memcg(scope.cgroup)
         self._weighted_khz = self._weighed_s = 0.0
 
-    def sources(self) -> dict[str, Source]:
-        return {key: source for key, (_, source) in sorted(self.figures.items()) if key not in _NOT_IN_RECORD}
+    def value(self, key: str) -> float:
+        return self.figures.get(key, (0,))[0]
+
+    def carry_on_from(self, earlier: StepRecord | Usage) -> None:
+        """After a first reading. That has counted the living afresh, so only what the dead had used is added."""
+        for key, (value, _) in lower_bounds(earlier, _TRACKERS_COUNTERS).items():
+            self.baseline[key] = -max(value - self.value(key), 0)
+        for key, (value, _) in lower_bounds(earlier, PEAKS).items():
+            self.figures[key] = max(value, self.value(key)), "sampled"
 
     def update(self, reading: ScopeReading) -> None:
         earlier, figures, cgroup = self.figures, dict(reading.figures), self.scope.cgroup
@@ -87,7 +81,7 @@ class Account:
         for key in _NEVER_FALL:
             if key in earlier and key in figures and figures[key][0] < earlier[key][0]:
                 figures[key] = earlier[key][0], figures[key][1]
-        for peak, level in _PEAKS.items():
+        for peak, level in PEAKS.items():
             seen = [
                 known[key][0] for known, key in ((figures, peak), (figures, level), (earlier, peak)) if key in known
             ]
@@ -121,12 +115,18 @@ class Account:
                 figures["memory.peak_bytes"] = figures["memory.peak_bytes"][0], "sampled"
 
     def _weigh_frequency(self, figures: Figures, cpus: Iterable[int]) -> None:
-        spent_s = figures.get("cpu.total_s", (0,))[0] - self.figures.get("cpu.total_s", (0,))[0]
+        spent_s = figures.get("cpu.total_s", (0,))[0] - self.value("cpu.total_s")
         if spent_s > 0 and (speeds := [khz for cpu in cpus if (khz := _frequency_khz(cpu))]):
             self._weighted_khz += spent_s * sum(speeds) / len(speeds)
             self._weighed_s += spent_s
         if self._weighed_s:
             figures["cpu.frequency_khz"] = round(self._weighted_khz / self._weighed_s), "sampled"
+
+
+class Task(Account):
+    def __init__(self, cgroup: Cgroup | None, rank: int, node_id: int) -> None:
+        super().__init__(Scope(cgroup, rank))
+        self.rank, self.node_id = rank, node_id
 
 
 def _frequency_khz(cpu: int) -> int | None:

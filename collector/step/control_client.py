@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from jobacct.collector.core.errors import JobacctError, UnavailableError
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.host.folders import runtime_dir
+from jobacct.collector.host.folders import users_since_boot
 from jobacct.collector.host.users import user_name
 from jobacct.collector.step.control_server import peer_uid, short_address
-from jobacct.collector.step.lock_file import claim_names, live_dir, socket_name
+from jobacct.collector.step.lock_file import lock_paths, socket_name
 
 _PATIENCE_S = 30
 _LARGEST_REPLY = 16 << 20
@@ -25,42 +25,26 @@ class NoCollectorError(UnavailableError):
     pass
 
 
-class LiveStep(NamedTuple):
+class Address(NamedTuple):
     job: str
     step: str
-    claim_path: str
+    lock_path: str
     collector_uid: int
 
     def __str__(self) -> str:
         return f"{self.job}.{self.step}"
 
 
-def _collector_uids() -> set[int]:
+def live_steps(job: str | None = None, step: str | None = None) -> Iterator[Address]:
     """Root's collectors run anybody's jobs; root also looks at the collectors that users run."""
-    uids = {0, os.geteuid()}
-    if os.geteuid() == 0:
-        folder, name = os.path.split(runtime_dir(1))
-        prefix = name.removesuffix("1")
-        numbers = (entry.removeprefix(prefix) for entry in claim_names(folder) if entry.startswith(prefix))
-        uids |= {int(number) for number in numbers if number.isascii() and number.isdecimal()}
-    return uids
-
-
-def live_steps(job: str | None = None, step: str | None = None) -> Iterator[LiveStep]:
-    for uid in sorted(_collector_uids()):
-        folder = live_dir(uid)
-        try:
-            if any(os.lstat(path).st_uid != uid for path in (folder, os.path.dirname(folder))):
-                continue
-        except OSError:
-            continue
-        for name in claim_names(folder):
-            its_job, its_step, *_ = (*name.split("."), "")
+    for uid in sorted({0, os.geteuid()} if os.geteuid() else {0, *users_since_boot()}):
+        for path in lock_paths(uid):
+            its_job, its_step, *_ = (*os.path.basename(path).split("."), "")
             if job in (None, its_job) and step in (None, its_step):
-                yield LiveStep(its_job, its_step, os.path.join(folder, name), uid)
+                yield Address(its_job, its_step, path, uid)
 
 
-def ask(step: LiveStep, request: str) -> StepRecord:
+def ask(step: Address, request: str) -> StepRecord:
     try:
         reply = json.loads(_exchange(step, request))
         if "error" in reply:
@@ -79,8 +63,8 @@ def ask(step: LiveStep, request: str) -> StepRecord:
     return record
 
 
-def _exchange(step: LiveStep, request: str) -> bytes:
-    path = os.path.join(os.path.dirname(step.claim_path), socket_name(os.lstat(step.claim_path).st_ino))
+def _exchange(step: Address, request: str) -> bytes:
+    path = os.path.join(os.path.dirname(step.lock_path), socket_name(os.lstat(step.lock_path).st_ino))
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_PATIENCE_S)
         with short_address(path) as address:

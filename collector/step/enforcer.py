@@ -2,13 +2,14 @@
 
 import os
 import signal
+from collections.abc import Callable
 
 from jobacct.cgroup import limits, readers
 from jobacct.cgroup.group import CgroupError
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.record import State
 from jobacct.collector.core.text import format_seconds
-from jobacct.collector.step.measurement import Step
+from jobacct.collector.step.measurement import Measurement
 from jobacct.collector.step.memory_guard import MemoryGuard
 from jobacct.collector.trackers.base import has_memcg
 
@@ -17,9 +18,9 @@ _CLOSEST_LOOKS_S = 0.02
 
 
 class Enforcer:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Measurement, write_down: Callable[..., None]) -> None:
         """Raises UnavailableError for a limit that cannot be enforced."""
-        self._step = step
+        self._step, self._write_down = step, write_down
         self._kill_at_s: float | None = None
         self._next_cpu_look_s = 0.0
         self.memory = MemoryGuard(step)
@@ -61,6 +62,7 @@ class Enforcer:
         step.cgroups.require_steerable()
         if step.verdict is None:
             step.verdict, step.reason = verdict, reason
+            self._write_down(verdict=verdict, reason=reason)
             self._kill_at_s = now + step.plan.settings.grace
             step.cgroups.signal(signal.SIGTERM)
             step.set_suspended(False)
@@ -94,7 +96,7 @@ class Enforcer:
                 used = (readers.read_cpu_stat(step.cgroups.cgroup).usage_usec or 0) / 1e6
             else:
                 step.read()
-                used = step.account.figures.get("cpu.total_s", (0,))[0]
+                used = step.account.value("cpu.total_s")
             if used >= limit:
                 self.end_step("TIMEOUT", f"the CPU time limit of {format_seconds(limit)} was reached", now)
                 return None

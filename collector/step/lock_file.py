@@ -1,37 +1,37 @@
 """A running step's entry in the runtime folder.
 
 The file is named JOB.STEP[.INSTANCE] and locked for as long as the collector lives, so an unlocked one marks an orphan.
-It holds lines of JSON, each adding to those before; a torn last line is ignored. Whatever is about to be made is
-written down first, so that a collector killed at any moment leaves nothing that cannot be found. Format version 1.
+It holds lines of JSON, each adding to those before; a torn line is ignored, and the sticky bit says that one could not
+be written. Whatever is about to be made is written down first, so that a collector killed at any moment leaves nothing
+that cannot be found. Format version 1.
 """
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
+import stat
 import time
 from typing import Any, Self
 
-from jobacct.collector.host.folders import make_own_dir, runtime_dir
+from jobacct.collector.core.errors import UnavailableError
+from jobacct.collector.host.folders import is_dir_of, make_own_dir, names_in, runtime_dir, runtime_dirs
 
 VERSION = 1
 _FORGET_JOBS_S = 30 * 86400
 
 
-def live_dir(uid: int | None = None) -> str:
-    return os.path.join(runtime_dir(uid), "live")
-
-
-def socket_name(claim_inode: int) -> str:
+def socket_name(lock_inode: int) -> str:
     """Short whatever the ids are, because a socket's path ends at 107 bytes."""
-    return f".{claim_inode}"
+    return f".{lock_inode}"
 
 
-def claim_names(folder: str) -> list[str]:
-    try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    except OSError:
-        return []
+def lock_paths(uid: int) -> list[str]:
+    """Of one user's collectors, in folders that nobody else could have prepared."""
+    folders = [f"{folder}/live" for folder in runtime_dirs(uid) if is_dir_of(folder, uid)]
+    names = ((folder, name) for folder in folders if is_dir_of(folder, uid) for name in sorted(names_in(folder)))
+    return [f"{folder}/{name}" for folder, name in names if not name.startswith(".")]
 
 
 class LockFile:
@@ -40,20 +40,38 @@ class LockFile:
         self.socket_path = os.path.join(os.path.dirname(path), socket_name(os.fstat(fd).st_ino))
 
     @classmethod
-    def take(cls, name: str) -> Self:
-        """Raises FileExistsError if the step is running, with or without its collector."""
-        make_own_dir(runtime_dir())
-        path = os.path.join(make_own_dir(live_dir()), name)
+    def take(cls, name: str, **facts: object) -> Self:
+        """Raises FileExistsError, with its path, if the step is running, with or without its collector."""
+        first, spare = runtime_dirs()
+        if is_dir_of(spare, os.geteuid()) and os.path.lexists(path := f"{spare}/live/{name}"):
+            raise FileExistsError(errno.EEXIST, "the step is running", path)
+        try:
+            return cls._create(first, name, facts)
+        except (OSError, UnavailableError) as error:
+            if not isinstance(error, FileExistsError):
+                with contextlib.suppress(OSError, UnavailableError):
+                    return cls._create(spare, name, facts)
+            raise
+
+    @classmethod
+    def _create(cls, folder: str, name: str, facts: dict[str, object]) -> Self:
+        path = os.path.join(make_own_dir(f"{make_own_dir(folder)}/live"), name)
         while True:
             fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
             fcntl.flock(fd, fcntl.LOCK_EX)
             if os.fstat(fd).st_nlink:
-                return cls(path, fd)
+                break
             os.close(fd)  # somebody took it for an orphan's before we had the lock
+        lock = cls(path, fd)
+        lock.add(**facts)
+        if lock.torn:
+            lock.release()
+            raise UnavailableError(f"{folder} is full")
+        return lock
 
     @classmethod
     def of_orphan(cls, path: str) -> Self | None:
-        """The claim, now locked by us, if it is this user's and its collector has died."""
+        """The file, now locked by us, if it is this user's and its collector has died."""
         try:
             fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError:
@@ -66,8 +84,16 @@ class LockFile:
         return None
 
     def add(self, **facts: object) -> None:
+        line = b"\n" + json.dumps(facts).encode()
         with contextlib.suppress(OSError):  # a full disk must not stop the job
-            os.write(self._fd, json.dumps(facts).encode() + b"\n")
+            if os.write(self._fd, line) == len(line):
+                return
+        with contextlib.suppress(OSError):
+            os.fchmod(self._fd, 0o600 | stat.S_ISVTX)
+
+    @property
+    def torn(self) -> bool:
+        return bool(os.fstat(self._fd).st_mode & stat.S_ISVTX)
 
     def facts(self) -> dict[str, Any]:
         known: dict[str, Any] = {}
@@ -89,13 +115,12 @@ class LockFile:
 
 
 def next_step_number(job: str) -> int:
-    """0, then 1, and so on: the size of a file to which each of the job's steps adds a byte."""
+    """0, then 1, and so on: the size of a file to which each of the job's steps adds a byte that takes no room."""
     make_own_dir(runtime_dir())
     folder = make_own_dir(os.path.join(runtime_dir(), "steps"), 0o700)
     with open(os.path.join(folder, job), "ab", buffering=0) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        file.write(b".")
-        number = file.tell() - 1
+        number = file.truncate(file.seek(0, os.SEEK_END) + 1) - 1
         fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if another thread has just forked
     if number == 0 and os.urandom(1)[0] < 4:
         with contextlib.suppress(OSError), os.scandir(folder) as entries:

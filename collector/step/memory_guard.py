@@ -8,7 +8,7 @@ from jobacct.cgroup import limits, readers
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.core.record import Oom, OomProcess
 from jobacct.collector.host import procfs
-from jobacct.collector.step.measurement import Step
+from jobacct.collector.step.measurement import Measurement
 from jobacct.collector.trackers.base import Living, has_memcg
 from jobacct.collector.trackers.table import Node
 
@@ -24,7 +24,7 @@ def _describe(node: Node, rss_bytes: int | None) -> OomProcess:
 
 
 class MemoryGuard:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Measurement) -> None:
         self._step = step
         self._ours: int | None = None  # the limit, if the kernel does not enforce it
         self._woken = False  # by the tracker, so that there is no need to poll
@@ -93,13 +93,12 @@ class MemoryGuard:
     def _poll(self, mem: int | None, vsize: int | None) -> None:
         step = self._step
         step.read()
-        figures = step.account.figures
-        if mem and not self._dying and figures.get("memory.current_bytes", (0,))[0] > mem:
+        if mem and not self._dying and step.account.value("memory.current_bytes") > mem:
             living = step.tracker.living()
             if self._borne_out(mem, living):
                 self._over_limit(living)
                 return
-        if vsize and figures.get("memory.virtual_bytes", (0,))[0] > vsize:
+        if vsize and step.account.value("memory.virtual_bytes") > vsize:
             self._kill("vsize", vsize, step.tracker.living(), whole_step=True)
 
     def _borne_out(self, mem: int, living: list[Living]) -> bool:
@@ -146,7 +145,7 @@ class MemoryGuard:
         nodes = [node for node in step.table.oom_victims if node.process.id not in self._killed_by_us]
         step.table.oom_victims.clear()
         cgroup = step.cgroups.cgroup
-        counted = int(step.account.figures.get("memory.oom_kills", (0,))[0])
+        counted = int(step.account.value("memory.oom_kills"))
         if nodes and cgroup and (kills := readers.read_memory_events(cgroup).oom_kill) is not None:
             if not kills:  # the OOM killer also marks a process that is dying anyway
                 for node in nodes:

@@ -12,10 +12,6 @@ class Observers:
         self._working = list(self._all)
         self._note = note
 
-    def add(self, observer: Observer) -> None:
-        self._all.append(observer)
-        self._working.append(observer)
-
     def tell(self, call: Callable[[Observer], None]) -> None:
         for observer in list(self._working):
             try:

@@ -1,4 +1,4 @@
-"""A step that outlived its collector, read and steered through its cgroup alone."""
+"""A step that outlived its collector. Whoever holds its lock file reads, steers and ends it through its cgroup."""
 
 import contextlib
 import os
@@ -8,118 +8,131 @@ import time
 from jobacct.cgroup import placement
 from jobacct.cgroup.container import OwnCgroup
 from jobacct.cgroup.group import Cgroup
+from jobacct.collector.core.ending import Exits, TaskEnd, Unwatched, conclude, supersedes
 from jobacct.collector.core.errors import UnavailableError
-from jobacct.collector.core.record import Processes, StepRecord
-from jobacct.collector.history.checkpoints import last_checkpoint, replace_checkpoint
+from jobacct.collector.core.figures import Figures
+from jobacct.collector.core.record import Container, StepRecord
+from jobacct.collector.history.journal import Policy, step_name
+from jobacct.collector.history.places import place_to_write
+from jobacct.collector.history.store import Store
+from jobacct.collector.history.writer import store_final
 from jobacct.collector.host import procfs
-from jobacct.collector.step.account import cgroup_figures, fill
+from jobacct.collector.host.users import user_name
+from jobacct.collector.step.account import cgroup_figures
 from jobacct.collector.step.lock_file import VERSION, LockFile
 
 _GRACE_S = 10
-_NOTE = "the collector was killed: the end, the exit status and all that the cgroup does not count stop where it did"
 
 
 class Orphan:
-    def __init__(self, claim: LockFile) -> None:
-        self._claim = claim
-        self._facts = facts = claim.facts()
+    def __init__(self, lock: LockFile) -> None:
+        self._lock = lock
+        self._facts = facts = lock.facts()
         self._this_boot = facts.get("boot") == procfs.boot_id()
         self._cgroup: Cgroup | None = None
-        self._container: OwnCgroup | None = None  # the same, if jobacct made it
+        self._own: OwnCgroup | None = None  # the same, if jobacct made it
         if self._this_boot and "borrowed" in facts:
             self._cgroup = Cgroup.reopen(facts["borrowed"], facts["id"])
         elif self._this_boot and facts.get("id"):
-            self._cgroup = self._container = OwnCgroup.reopen(facts["path"], facts["id"])
+            self._cgroup = self._own = OwnCgroup.reopen(facts["path"], facts["id"])
 
     def close(self) -> None:
         if self._cgroup:
             self._cgroup.close()
-        self._claim.close()
+        self._lock.close()
 
     def is_ours_to_finish(self) -> bool:
         return bool(self._facts.get("version", VERSION) == VERSION)
 
     def is_described(self) -> bool:
-        """False for the claim of a collector that has only just made it, and is about to lock it."""
+        """False for the lock file of a collector that has only just made it, and is about to lock it."""
         return "job" in self._facts
-
-    def _running_tasks(self) -> list[int]:
-        tasks = {int(key[5:]): start for key, start in self._facts.items() if key.startswith("task ")}
-        return [pid for pid, start in tasks.items() if self._this_boot and procfs.is_running(pid, start)]
 
     def is_running(self) -> bool:
         """As for any step, it is over when its tasks are, whatever they left behind."""
-        if "borrowed" in self._facts or self._facts.get("pid_ns") != os.stat("/proc/self/ns/pid").st_ino:
+        if "borrowed" in self._facts or self._lock.torn or self._facts.get("pid_ns") != procfs.pid_namespace():
             return bool(self._cgroup and self._cgroup.populated())  # we cannot tell its tasks from the rest
-        return bool(self._running_tasks())
+        tasks = {int(key[5:]): start for key, start in self._facts.items() if key.startswith("task ")}
+        return self._this_boot and any(procfs.is_running(pid, start) for pid, start in tasks.items())
 
     def has_its_end(self) -> bool:
         """In the history, whatever still runs in its cgroup."""
-        record = self._checkpoint()
+        record = self._stored()
         return bool(record and record.end_unix_s is not None)
 
-    def _checkpoint(self) -> StepRecord | None:
+    def _bare(self) -> StepRecord:
         facts = self._facts
-        if "start" not in facts:
-            return None
-        return last_checkpoint(facts["uid"], facts["node"], facts["job"], facts["step"], facts["start"])
+        record = StepRecord(job=facts["job"], step=facts["step"], node=facts.get("node", ""), uid=facts["uid"])
+        record.user, record.start_unix_s = user_name(facts["uid"]), facts.get("start")
+        record.container = Container(facts.get("id"), facts.get("borrowed") or facts.get("path"))
+        return record
 
-    def _bring_up_to_date(self, record: StepRecord) -> None:
-        quality = record.quality
-        quality.complete = False
-        quality.notes = [note for note in quality.notes if note != _NOTE] + [_NOTE]
-        quality.sources = dict.fromkeys(quality.sources, "sampled")  # lower bounds now
-        record.processes = Processes(record.processes.count, record.processes.peak, None, record.processes.left)
-        if not self._cgroup:
-            return
-        figures = cgroup_figures(self._cgroup, with_pressure=True)
-        fill(record, figures)
-        quality.sources |= {key: source for key, (_, source) in figures.items() if key.endswith(("_s", "_peak_bytes"))}
-        for usage in record.tasks:
-            path = f"{self._cgroup.path}/task_{usage.task_id}"
-            with contextlib.suppress(OSError), contextlib.closing(Cgroup(path)) as task:
-                fill(usage, cgroup_figures(task, with_pressure=False))
+    def _stored(self) -> StepRecord | None:
+        """Raises UnavailableError while the history cannot say."""
+        if "start" not in self._facts:
+            return None
+        store = Store(place_to_write(self._facts["uid"]))
+        version = store.find(step_name(self._bare()))
+        for problem in store.problems:
+            if problem.passing and not version:
+                raise UnavailableError(problem.text)
+        return version.record if version else None
+
+    def _conclude(self, checkpoint: StepRecord | None, exits: Exits) -> StepRecord:
+        places = (place for key, place in self._facts.items() if key.startswith("place "))
+        tasks = [TaskEnd(rank, node_id, pid, None, self._counters(folder)) for rank, node_id, pid, folder in places]
+        counters = cgroup_figures(self._cgroup, with_pressure=True) if self._cgroup else {}
+        if verdict := self._facts.get("verdict"):
+            exits = exits._replace(verdict=verdict, reason=self._facts.get("reason"))
+        unwatched = Unwatched.KILLED if self._this_boot else Unwatched.REBOOT
+        return conclude(checkpoint or self._bare(), counters, exits._replace(tasks=tasks), unwatched)
+
+    def _counters(self, folder: str | None) -> Figures:
+        if self._cgroup and folder:
+            with contextlib.suppress(OSError), contextlib.closing(Cgroup(f"{self._cgroup.path}/{folder}")) as task:
+                return cgroup_figures(task, with_pressure=False)
+        return {}
 
     def record(self) -> StepRecord:
         """While it runs."""
-        facts = self._facts
-        record = self._checkpoint() or StepRecord(job=facts["job"], step=facts["step"], uid=facts["uid"])
-        self._bring_up_to_date(record)
+        record = self._conclude(self._stored(), Exits())
         record.state = "SUSPENDED" if self._cgroup and self._cgroup.frozen() else "RUNNING"
-        if "start" in facts:
-            record.elapsed_s = round(time.time() - facts["start"] - (record.suspended_s or 0), 6)
+        if record.start_unix_s:
+            record.elapsed_s = round(time.time() - record.start_unix_s - (record.suspended_s or 0), 6)
         return record
 
     def steer(self, request: str) -> None:
-        container = self._container
-        if container is None:
+        if (own := self._own) is None:
             raise UnavailableError(
-                "the step's collector has died, and jobacct did not make its cgroup; signal it yourself"
+                "the step's collector has died, and jobacct did not make its cgroup", "signal it yourself"
             )
         if request != "cancel":
-            container.freeze(request == "suspend")
+            own.freeze(request == "suspend")
             return
-        container.signal(signal.SIGTERM)
-        container.freeze(False)
+        was_running = self.is_running()
+        own.signal(signal.SIGTERM)
+        own.freeze(False)
         deadline = time.monotonic() + _GRACE_S
         while self.is_running() and time.monotonic() < deadline:
             time.sleep(0.02)
-        self.finish(cancelled=True)
+        cancelled = Exits(round(time.time(), 6), verdict="CANCELLED", reason=f"cancelled by uid {os.geteuid()}")
+        self.finish(kill_leftovers=True, exits=cancelled if was_running else None)
 
-    def finish(self, cancelled: bool = False) -> None:
-        container, path = self._container, self._facts.get("path")
-        if container and container.kill(patience_s=2):
-            return
-        record = self._checkpoint()
-        if record and record.end_unix_s is None and _NOTE not in record.quality.notes:
-            self._bring_up_to_date(record)
-            record.state = "CANCELLED" if cancelled else "LOST"
-            replace_checkpoint(record)
-        if container and not container.remove():
+    def finish(self, kill_leftovers: bool, exits: Exits | None = None) -> None:
+        """The record is stored first. The lock file stays for as long as the cgroup does."""
+        own, path, policy = self._own, self._facts.get("path"), self._facts.get("policy", ())
+        if own and kill_leftovers:
+            own.kill(patience_s=2)
+        stored = self._stored()
+        if stored.end_unix_s is None if stored else policy and "start" in self._facts:
+            record = self._conclude(stored, exits or Exits())
+            if not stored or supersedes(record, stored):
+                store_final(record, Policy(*policy or ()))
+        if own and (own.populated() or not own.remove()):
             return
         if path and self._this_boot:
             if not self._facts.get("id"):  # killed between making it and writing down its id, so it is empty
                 with contextlib.suppress(OSError):
                     os.rmdir(path)
             placement.remove_parents(path)
-        self._claim.release()
+        self._lock.release()

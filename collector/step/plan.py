@@ -4,11 +4,16 @@ import contextlib
 import os
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.observer import Observer
+from jobacct.collector.core.record import Limits, StepRecord
+from jobacct.collector.history.journal import Policy
+
+if TYPE_CHECKING:
+    from jobacct.collector.history.sender import Sender
 
 _DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 _EPOCH_US = 1_767_225_600 * 10**6  # 2026
@@ -29,8 +34,17 @@ class Plan(NamedTuple):
     keep_argv: bool = True
     start_unix_s: float | None = None  # for a step that began before we did
     held: bool = False  # what a borrowed cgroup holds is waiting before exec, so nothing has been missed
-    beside_meter: bool = False  # this process runs an EnergyMeter, so the step needs no thread to sample energy
+    ticked: bool = False  # one of a service's many: sampled on its ticks, metered by its meter, and enforcing nothing
     ring_bytes: int = 2 << 20
+    borrowed: str | None = None  # somebody else's cgroup, which is only read
+    limits: Limits | None = None  # what somebody else enforces there
+    earlier: StepRecord | None = None  # the last that a previous collector knew of the step
+    sender: "Sender | None" = None  # one that outlasts the step
+
+
+def policy_of(settings: Settings) -> Policy:
+    spool = settings.spool and os.path.abspath(settings.spool)
+    return Policy(settings.history_max_age_days, settings.history_max_bytes, spool)
 
 
 def words_of(command: Sequence[str]) -> list[str]:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 
 from jobacct.cgroup import placement
 from jobacct.cgroup.container import OwnCgroup
@@ -12,6 +12,7 @@ from jobacct.cgroup.group import Cgroup, CgroupError
 from jobacct.cgroup.hierarchy import Hierarchy, find_hierarchy
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.host import procfs
+from jobacct.collector.step.plan import Plan
 from jobacct.collector.trackers.base import Living
 
 _KILL_PATIENCE_S = 30
@@ -23,28 +24,36 @@ class StepCgroups:
     cgroup: Cgroup | None = None
     own: OwnCgroup | None = None  # the same cgroup, if we made it
     hierarchy: Hierarchy | None = None
+    why_none: CgroupError | None = None  # if it should have had one
 
     def __init__(self, steerable: bool) -> None:
         self.steerable = steerable  # whether we may signal its processes
         self.living: Callable[[], list[Living]] = list
-        self.children: Collection[int] = ()  # tasks that we have not reaped: ours to signal, even if they move out
+        self.children: set[int] = set()  # tasks that we have not reaped: ours to signal, even if they move out
         self._opened: list[Cgroup] = []
 
     @classmethod
-    def make(cls, job: str, step: str, about_to_make: Callable[[str], None]) -> "StepCgroups":
-        """Raises CgroupError if this host, or this user, cannot have a cgroup."""
-        cgroups = cls(steerable=True)
-        cgroups.hierarchy = find_hierarchy()
-        name = step
-        while not cgroups.own:
+    def open(cls, plan: Plan, step_id: str, write_down: Callable[..., None]) -> "StepCgroups":
+        if plan.borrowed is not None:
+            cgroups = cls._borrow(plan.borrowed)
+            write_down(borrowed=cgroups.cgroup and cgroups.cgroup.path, id=cgroups.cgroup and cgroups.cgroup.id)
+            return cgroups
+        cgroups = cls(steerable=plan.contained)
+        name = step = "-".join(filter(None, (step_id, plan.instance)))
+        while plan.contained and not cgroups.own and not cgroups.why_none:
             try:
-                cgroups.cgroup = cgroups.own = placement.make_step(cgroups.hierarchy, job, name, about_to_make)
+                hierarchy = find_hierarchy()
+                own = placement.make_step(hierarchy, plan.job, name, lambda path: write_down(path=path))
+                cgroups.hierarchy, cgroups.cgroup, cgroups.own = hierarchy, own, own
+                write_down(id=own.id)
             except FileExistsError:  # of a collector with another state folder, alive or dead, so not ours to remove
                 name = f"{step}-{os.urandom(3).hex()}"
+            except CgroupError as error:  # this host, or this user, cannot have one
+                cgroups.why_none = error
         return cgroups
 
     @classmethod
-    def borrow(cls, path: str) -> "StepCgroups":
+    def _borrow(cls, path: str) -> "StepCgroups":
         """`path` is a folder of the v2 hierarchy, or a cgroup as /proc/PID/cgroup names it."""
         cgroups = cls(steerable=False)
         try:
@@ -110,6 +119,12 @@ class StepCgroups:
                 if wanted is None or pid in wanted:
                     procfs.send_signal(pid, start_ticks, number)
 
+    def signal_children(self, number: int, skip_group: int | None) -> None:
+        for pid in self.children:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                if os.getpgid(pid) != skip_group:
+                    os.kill(pid, number)
+
     def _signal_strays(self, number: int) -> None:
         for pid in self.children:
             with contextlib.suppress(OSError):
@@ -122,6 +137,9 @@ class StepCgroups:
     def require_steerable(self) -> None:
         if not self.steerable:
             raise UnavailableError("jobacct only reads this step's cgroup; ask whatever launched it")
+
+    def frozen(self) -> bool:
+        return bool(self.cgroup and self.cgroup.frozen())
 
     def freeze(self, frozen: bool) -> None:
         self.require_steerable()

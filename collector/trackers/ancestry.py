@@ -1,8 +1,9 @@
 """Figures for a task that has no cgroup to itself, from the processes that descend from it."""
 
+from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.record import CommandTotal
 from jobacct.collector.host import procfs
-from jobacct.collector.trackers.base import Figures, Living
+from jobacct.collector.trackers.base import Living
 from jobacct.collector.trackers.table import ProcessTable, Scope, add_process
 
 

@@ -6,11 +6,8 @@ from typing import NamedTuple
 
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.config import Settings
-from jobacct.collector.core.record import Source
+from jobacct.collector.core.figures import Figures
 from jobacct.collector.trackers.table import Node, ProcessTable, Scope
-
-# By the record's dotted keys, such as "io.read_bytes". What is unknown is left out.
-Figures = dict[str, tuple[float, Source]]
 
 
 class ScopeReading(NamedTuple):

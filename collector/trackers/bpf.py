@@ -12,12 +12,13 @@ from jobacct.bpf.loader import LibbpfLoader, Loader
 from jobacct.bpf.registry import FOLDER
 from jobacct.cgroup import readers
 from jobacct.collector.core.errors import UnavailableError
+from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.record import Source
 from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.trackers import procstat
 from jobacct.collector.trackers.ancestry import assign_family, family_figures
-from jobacct.collector.trackers.base import Figures, Living, ScopeReading, Setup, Tracker, has_memcg
+from jobacct.collector.trackers.base import Living, ScopeReading, Setup, Tracker, has_memcg
 from jobacct.collector.trackers.bpf_events import PAGE, EventReader
 from jobacct.collector.trackers.table import ProcessTable, Scope
 

@@ -8,12 +8,13 @@ from resource import struct_rusage
 from typing import TYPE_CHECKING, NamedTuple
 
 from jobacct.collector.core.errors import UnavailableError
+from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.record import Source
 from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.procfs import TICKS_PER_S, Stat
 from jobacct.collector.trackers import procstat
-from jobacct.collector.trackers.base import Figures, Living, ScopeReading, Setup, Tracker
+from jobacct.collector.trackers.base import Living, ScopeReading, Setup, Tracker
 from jobacct.collector.trackers.oom_witness import OomWitness
 from jobacct.collector.trackers.proc_scan import ProcScan, Sighting
 from jobacct.collector.trackers.table import Node, Scope

@@ -6,11 +6,12 @@ from resource import struct_rusage
 
 import psutil
 
+from jobacct.collector.core.figures import Figures
 from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.procfs import TICKS_PER_S, Stat
 from jobacct.collector.trackers import procstat
-from jobacct.collector.trackers.base import Figures, Living, ScopeReading, Setup, Tracker
+from jobacct.collector.trackers.base import Living, ScopeReading, Setup, Tracker
 from jobacct.collector.trackers.counter_sum import Count, CounterSum
 from jobacct.collector.trackers.oom_witness import OomWitness
 from jobacct.collector.trackers.proc_scan import ProcScan, Sighting

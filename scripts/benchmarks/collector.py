@@ -13,6 +13,7 @@ from benchmarks import supplies
 from benchmarks.figures import MIB, Table, as_factor, as_fraction, as_mib, as_ms, estimate, ratio
 from benchmarks.peers import record_in, require_bpf
 from benchmarks.running import JOBACCT, Failed, Partner, Rounds, run, workload
+from jobacct.cgroup.group import Cgroup
 from jobacct.collector import Gather
 
 
@@ -37,24 +38,21 @@ def _sample(folder: Path, count: int, rounds: int) -> Rounds:
         stack.callback(task.close)
         gather.add_task(task.pid)
         task.ask()
-        supervisor = gather._supervisor
-        assert supervisor and supervisor.session
-        step = supervisor.session.step
-        require_bpf(step.record())
-        cgroup = step.tasks[0].scope.cgroup
-        assert cgroup
+        step = gather._step
+        assert step
+        require_bpf(step.read())
+        cgroup = stack.enter_context(contextlib.closing(Cgroup(f"{step.container.path}/task_0")))
         members = Path(cgroup.path, "cgroup.procs")
         processes = {pid: psutil.Process(pid) for pid in cgroup.pids()}
         virtual = sum(process.memory_info().vms for process in processes.values())
         pollers: list[Partner] = []
 
         def ours() -> float:
-            with supervisor.locked():
-                start = time.process_time()
-                step.sample()
-                spent = time.process_time() - start
-                if (seen := step.record().processes.running) != count:
-                    raise Failed(f"it saw {seen} of {count} processes")
+            start = time.process_time()
+            step.sample()
+            spent = time.process_time() - start
+            if (seen := step.latest and step.latest.processes.running) != count:
+                raise Failed(f"it saw {seen} of {count} processes")
             return spent
 
         def slurm() -> float:

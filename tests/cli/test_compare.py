@@ -25,7 +25,7 @@ def compared(command):
 
         def poll():
             wait_until_asleep(job.pid)
-            with job.supervisor.opened():
+            with job.locked():
                 job.step.sample()
 
         job.poll = poll

@@ -23,8 +23,7 @@ from jobacct.collector.core.record import (
     Quality,
 )
 from jobacct.collector.core.units import parse_duration, parse_size
-from jobacct.collector.history.writer import HistoryWriter
-from tests.support.history import HOSTILE, MIB, details_of, jobacct, process, running, step, store, task
+from tests.support.history import HOSTILE, MIB, details_of, jobacct, new_writer, process, running, step, store, task
 
 GIB = 1024 * MIB
 
@@ -117,7 +116,7 @@ def chart(tmp_path, title):
 
 
 def test_a_running_step_is_drawn_from_its_samples_and_not_from_the_few_processes_that_ended(tmp_path):
-    record, writer = step(), HistoryWriter()
+    record, writer = step(), new_writer()
     writer.started(running(record))
     writer.processes_ended([process(2, 1, "mkdir", 0.001)])
     writer.sampled(running(record, 30.0, cpu=Cpu(total_s=105)))

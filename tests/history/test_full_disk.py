@@ -5,10 +5,9 @@ import sys
 
 import pytest
 
-from jobacct.collector.history.writer import HistoryWriter
 from jobacct.collector.host import folders
 from tests.support.guest import require_guest
-from tests.support.history import details_of, process, running, step, store, stored_records
+from tests.support.history import details_of, new_writer, process, running, step, store, stored_records
 
 pytestmark = pytest.mark.guest
 
@@ -39,7 +38,7 @@ def fill(disk):
 
 
 def test_a_disk_that_fills_during_a_step_loses_neither_its_record_nor_its_totals(disk):
-    first, record, writer = store(step("1")), step("2"), HistoryWriter()
+    first, record, writer = store(step("1")), step("2"), new_writer()
     writer.started(running(record))
     fill(disk)
     writer.sampled(running(record, 1.0))

@@ -14,8 +14,7 @@ from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.history import untrusted
 from jobacct.collector.history.places import kept_by_root, kept_by_user
 from jobacct.collector.history.untrusted import call_as_user
-from jobacct.collector.history.writer import HistoryWriter
-from tests.support.history import jobacct, process, running, step, store
+from tests.support.history import jobacct, new_writer, process, running, step, store
 
 pytestmark = pytest.mark.kernel
 
@@ -48,7 +47,7 @@ def allowed(uid, paths, mode):
 def test_users_see_their_own_steps_and_root_sees_all(state_dir):
     store(step("root", uid=0))
     store(step("for-ann", uid=ANN), [process(1, None, "cc1")])
-    HistoryWriter().started(running(step("ann-live", uid=ANN)))
+    new_writer().started(running(step("ann-live", uid=ANN)))
     store_as(ANN, step("by-ann", uid=ANN), [process(1, None, "ld")])
     store(step("for-bob", uid=BOB))
     assert as_user(ANN, *LIST) == [0, f"for-ann|{ANN}\nann-live|{ANN}\nby-ann|{ANN}\n", ""]
@@ -110,11 +109,10 @@ def test_a_broken_store_costs_root_only_a_warning(state_dir, kind, monkeypatch):
 
 def test_root_does_not_wait_for_a_reader_that_outlives_sigkill(monkeypatch):
     spared = []
-    with monkeypatch.context() as patch, pytest.raises(JobacctError, match="no answer"):
-        patch.setattr(untrusted, "DEADLINE_S", 0.01)
+    with monkeypatch.context() as patch, pytest.raises(JobacctError, match="took more than"):
         patch.setattr(untrusted, "_REAPING_S", 0.01)
         patch.setattr(os, "kill", lambda pid, _: spared.append(pid))
-        call_as_user(ANN, lambda: time.sleep(280))
+        call_as_user(ANN, lambda: time.sleep(280), 0.01)
     os.kill(spared[0], signal.SIGKILL)
     assert os.waitpid(spared[0], 0)[1] == signal.SIGKILL
 

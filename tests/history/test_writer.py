@@ -15,14 +15,13 @@ import pytest
 
 from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.core.record import Cpu, Memory
-from jobacct.collector.history import journal as spool
-from jobacct.collector.history import offspring, series
-from jobacct.collector.history.checkpoints import last_checkpoint, replace_checkpoint
+from jobacct.collector.history import journal, offspring, series
+from jobacct.collector.history.journal import Policy
 from jobacct.collector.history.places import place_to_write
 from jobacct.collector.history.store import Store
-from jobacct.collector.history.writer import HistoryWriter
+from jobacct.collector.history.writer import store_final
 from jobacct.collector.host import procfs
-from tests.support.history import HOSTILE, details_of, process, running, step, store, stored_records
+from tests.support.history import HOSTILE, details_of, new_writer, process, running, step, store, stored_records
 from tests.support.steps import wait_until
 
 
@@ -30,8 +29,13 @@ def folder():
     return place_to_write(os.geteuid()).folder
 
 
-def key(record):
-    return record.uid, record.node, record.job, record.step, record.start_unix_s
+def standing(record):
+    version = Store(place_to_write(record.uid)).find(journal.step_name(record))
+    return version and version.record
+
+
+def recover(record):
+    store_final(record, Policy())
 
 
 def test_a_step_comes_back_as_it_went_in():
@@ -39,11 +43,11 @@ def test_a_step_comes_back_as_it_went_in():
     record = store(step(command=[HOSTILE], node=HOSTILE), processes)
     assert stored_records() == [record]
     assert details_of("1").processes == processes
-    assert sorted(os.listdir(folder())) == ["history.db", "lock"]
+    assert sorted(os.listdir(folder())) == ["history.db"]
 
 
 def test_a_step_is_readable_from_its_start_and_at_each_checkpoint():
-    record, writer = step(), HistoryWriter()
+    record, writer = step(), new_writer()
     writer.started(running(record))
     assert stored_records() == [running(record)]
     writer.sampled(running(record, 5.0))
@@ -54,7 +58,7 @@ def test_a_killed_writer_leaves_a_step_that_recovery_can_finish():
     record = step()
     if (pid := os.fork()) == 0:
         try:
-            writer = HistoryWriter()
+            writer = new_writer()
             writer.started(running(record))
             writer.processes_ended([process(n, None, "a") for n in range(700)])
             writer.sampled(running(record, 2.0))
@@ -62,22 +66,19 @@ def test_a_killed_writer_leaves_a_step_that_recovery_can_finish():
         finally:
             os.kill(os.getpid(), signal.SIGKILL)
     os.waitpid(pid, 0)
-    assert last_checkpoint(*key(record)) == running(record, 2.0)
-    assert last_checkpoint(*key(replace(record, step="1"))) is None
-    replace_checkpoint(record)
-    assert stored_records() == [last_checkpoint(*key(record))] == [record]
+    assert standing(record) == running(record, 2.0)
+    assert standing(replace(record, step="1")) is None
+    recover(record)
+    assert stored_records() == [standing(record)] == [record]
     details = details_of("1")
     assert [p.id for p in details.processes] == list(range(1000))
     assert [point.time_s for point in details.series] == [2.0, 10.0]
 
 
-@pytest.mark.parametrize("taken_up", [False, True])
-def test_the_true_end_survives_a_reader_that_is_moving_the_lost_one(monkeypatch, taken_up):
-    store(step("0"))  # with a database in place, a short step waits in the spool
-    record, writer = step(), HistoryWriter()
-    replace_checkpoint(replace(running(record, 0.5), state="LOST"))
-    if taken_up:
-        writer.started(running(record, 0.6))
+def test_the_true_end_survives_a_reader_that_is_moving_the_lost_one(monkeypatch):
+    store(step("0"))  # with a database in place, a short step waits in the journal
+    record, writer = step(), new_writer(takes_over=True)
+    recover(replace(running(record, 0.5), state="LOST"))
     ender = threading.Thread(target=writer.finished, args=[record])
     remove = Store._remove
 
@@ -88,68 +89,68 @@ def test_the_true_end_survives_a_reader_that_is_moving_the_lost_one(monkeypatch,
         remove(self, name)
 
     monkeypatch.setattr(Store, "_remove", remove_after_the_end_has_come)
-    Store(place_to_write(record.uid)).take_in()
+    Store(place_to_write(record.uid)).tidy()
     ender.join()
-    assert last_checkpoint(*key(record)) == record
+    assert standing(record) == record
 
 
 def test_a_recovery_that_was_overtaken_by_the_true_end_leaves_it_alone():
-    store(step("0"))  # with a database in place, a short step waits in the spool
+    store(step("0"))  # with a database in place, a short step waits in the journal
     record = store(step(elapsed_s=0.5))
-    replace_checkpoint(replace(running(record, 0.2), state="LOST"))
-    assert last_checkpoint(*key(record)) == record
+    recover(replace(running(record, 0.2), state="LOST"))
+    assert standing(record) == record
 
 
 def test_a_true_end_keeps_the_tree_and_series_of_the_lost_entry_that_it_replaces():
     store(step("0"))
-    record, writer, processes = step(elapsed_s=0.5), HistoryWriter(), [process(n, None, "a") for n in range(3)]
+    record, writer, processes = step(elapsed_s=0.5), new_writer(), [process(n, None, "a") for n in range(3)]
     writer.started(running(record))
     writer.processes_ended(processes)
     writer.sampled(running(record, 0.2))
-    replace_checkpoint(replace(running(record, 0.2), state="LOST"))
-    replace_checkpoint(record)
+    recover(replace(running(record, 0.2), state="LOST"))
+    recover(record)
     details = details_of(record.job)
     assert (details.processes, [point.time_s for point in details.series]) == (processes, [0.2, 0.5])
 
 
 @pytest.mark.parametrize(
-    ("lost_at_s", "locked"), [(0.2, False), (5, False), (5, True)], ids=["spool", "database", "locked database"]
+    ("lost_at_s", "locked"), [(0.2, False), (5, False), (5, True)], ids=["journal", "database", "locked database"]
 )
 def test_a_lost_step_that_is_reopened_runs_again_and_keeps_both_halves(lost_at_s, locked):
     store(step("0"))
     record, processes = step(elapsed_s=9), [process(n, None, "a") for n in range(1300)]
-    first, second = HistoryWriter(), HistoryWriter()
+    first, second = new_writer(), new_writer(takes_over=True)
     first.started(running(record))
     first.processes_ended(processes[:700])
     first.sampled(running(record, lost_at_s))
-    replace_checkpoint(replace(running(record, lost_at_s), state="LOST"))
+    recover(replace(running(record, lost_at_s), state="LOST"))
     with contextlib.closing(sqlite3.connect(place_to_write(record.uid).database)) as reader:
         if locked:
             reader.executescript("BEGIN; SELECT * FROM steps")
-        second.reopen(running(record, lost_at_s))
-    Store(place_to_write(record.uid)).take_in()
-    assert last_checkpoint(*key(record)) == running(record, lost_at_s)
+        second.started(running(record, lost_at_s + 0.1))
+    Store(place_to_write(record.uid)).tidy()
+    assert standing(record) == running(record, lost_at_s + 0.1)
     second.processes_ended(processes[700:])
     second.sampled(running(record, 7))
     second.finished(record)
     details = details_of(record.job)
     assert (details.processes, [point.time_s for point in details.series]) == (processes, [lost_at_s, 7, 9])
-    assert last_checkpoint(*key(record)) == record
+    assert standing(record) == record
 
 
 def test_a_torn_checkpoint_gives_way_to_the_one_before():
-    record, writer = step(), HistoryWriter()
+    record, writer = step(), new_writer()
     writer.started(running(record))
     writer.sampled(running(record, 5.0))
     (path,) = (os.path.join(folder(), name) for name in os.listdir(folder()))
-    whole = sum(8 + len(frame) for frame in spool.read_frames(path))
+    whole = sum(8 + len(frame) for frame in journal.read_frames(path))
     for cut in range(1, 200, 13):
         os.truncate(path, whole - cut)
         assert stored_records() == [running(record)]
 
 
 def test_after_a_reboot_the_last_checkpoint_stands_as_lost(monkeypatch):
-    record, writer = step(), HistoryWriter()
+    record, writer = step(), new_writer()
     writer.started(running(record))
     writer.sampled(running(record, 5.0))
     monkeypatch.setattr(procfs, "boot_id", lambda: "another boot")
@@ -158,7 +159,7 @@ def test_after_a_reboot_the_last_checkpoint_stands_as_lost(monkeypatch):
         assert [found.state for found in stored_records()] == ["RUNNING"]
     (lost,) = stored_records()
     assert (lost.state, lost.elapsed_s, lost.cpu, lost.quality.complete) == ("LOST", 5.0, record.cpu, False)
-    assert sorted(os.listdir(folder())) == ["history.db", "lock"]
+    assert sorted(os.listdir(folder())) == ["history.db"]
 
 
 def test_a_long_series_is_bounded_and_keeps_its_spike_and_its_totals():
@@ -184,8 +185,8 @@ def test_samples_from_after_a_step_s_end_join_its_last_point():
 
 
 def test_checkpoints_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(spool, "_COMPACT_AT", 20_000)
-    record, writer = step(), HistoryWriter()
+    monkeypatch.setattr(journal, "_COMPACT_AT", 20_000)
+    record, writer = step(), new_writer()
     writer.started(running(record))
     for n in range(200):
         writer.sampled(running(record, cpu=Cpu(total_s=n)))
@@ -215,7 +216,7 @@ def test_past_the_cap_processes_are_summed_under_their_nearest_stored_ancestor(m
 def test_memory_is_flat_and_totals_whole_when_every_name_and_parent_differs(monkeypatch):
     monkeypatch.setattr(offspring, "MAX_ROWS", 100)
     monkeypatch.setattr(offspring, "_MAX_FOLDS", 50)
-    record, writer, sizes = step(), HistoryWriter(), []
+    record, writer, sizes = step(), new_writer(), []
     writer.started(running(record))
     tracemalloc.start()
     try:
@@ -239,11 +240,11 @@ def test_arguments_have_a_budget(monkeypatch):
 
 
 @pytest.mark.parametrize("then_full", [False, True])
-@pytest.mark.parametrize("hung", [spool.OPEN, spool.TREE])
+@pytest.mark.parametrize("hung", [journal.OPEN, journal.TREE])
 def test_a_hung_write_holds_up_no_sample_and_loses_nothing(monkeypatch, hung, then_full):
-    record, writer = step(), HistoryWriter(patience_s=0.01)
+    record, writer = step(), new_writer(patience_s=0.01)
     writer.started(running(record))
-    append, entered, thawed = spool.FrameFile.append, [], threading.Event()
+    append, entered, thawed = journal.FrameFile.append, [], threading.Event()
 
     def hang_once(file, *arguments, **options):
         if file.path.endswith(hung) and not entered:
@@ -260,7 +261,7 @@ def test_a_hung_write_holds_up_no_sample_and_loses_nothing(monkeypatch, hung, th
         writer.processes_ended(batch)
         return entered
 
-    monkeypatch.setattr(spool.FrameFile, "append", hang_once)
+    monkeypatch.setattr(journal.FrameFile, "append", hang_once)
     fed = []
     try:
         wait_until(feed)
@@ -273,7 +274,7 @@ def test_a_hung_write_holds_up_no_sample_and_loses_nothing(monkeypatch, hung, th
     assert stored_records() == [record]
     assert len(details.series) == len(fed) + 1
     assert len({p.id for p in details.processes}) + sum(fold.number for fold in details.folds) == 600 * len(fed)
-    assert bool(details.folds) == (then_full and hung == spool.TREE)
+    assert bool(details.folds) == (then_full and hung == journal.TREE)
 
 
 def test_many_writers_at_once_lose_nothing():
@@ -298,9 +299,9 @@ def test_many_writers_at_once_lose_nothing():
 def test_a_very_short_step_does_not_load_sqlite():
     store(step())
     code = (
-        "import json, sys; from jobacct.collector.history.writer import HistoryWriter, StepRecord;"
-        "record = StepRecord.from_dict(json.loads(sys.argv[1])); writer = HistoryWriter();"
-        "writer.started(record); writer.finished(record); print('sqlite3' in sys.modules)"
+        "import json, sys; from jobacct.collector.history.writer import HistoryWriter, Policy, StepRecord;"
+        "record = StepRecord.from_dict(json.loads(sys.argv[1])); writer = HistoryWriter(Policy());"
+        "writer.started(record); writer.finished(record); writer.close(); print('sqlite3' in sys.modules)"
     )
     short = step("2", elapsed_s=0.01)
     assert subprocess.check_output([sys.executable, "-c", code, json.dumps(short.to_dict())], text=True) == "False\n"
@@ -329,7 +330,7 @@ def test_with_its_folder_unusable_a_step_waits_in_the_spare_one():
 def test_with_nowhere_to_write_only_the_end_raises(state_dir, monkeypatch):
     (state_dir / "file").touch()
     monkeypatch.setenv("JOBACCT_STATE_DIR", str(state_dir / "file"))
-    record, writer = step(), HistoryWriter()
+    record, writer = step(), new_writer()
     writer.started(running(record))
     writer.sampled(running(record, 1.0))
     writer.processes_ended([process(n, None, "a") for n in range(600)])

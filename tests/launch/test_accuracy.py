@@ -7,20 +7,12 @@ import shlex
 import pytest
 
 from tests.support.guest import in_guest
-from tests.support.steps import PATIENCE_S, near, run_here
+from tests.support.steps import near, run_here
 from tests.support.trackers import running
 from tests.support.workloads import MIB, WORKLOAD, workload
 
 pytestmark = pytest.mark.kernel
 GUEST = in_guest()
-
-
-@pytest.fixture
-def final_cpu(monkeypatch):
-    """A reaped process's last CPU time comes after an RCU grace period, which load can stretch. Wait for it."""
-    monkeypatch.setattr("jobacct.collector.trackers.bpf._LAST_EVENTS_S", 10)  # not for ever: a few never come
-    monkeypatch.setattr("jobacct.collector.trackers.table._LONGEST_WAIT_S", PATIENCE_S)
-    monkeypatch.setattr("jobacct.collector.trackers.table._MOST_WAITING", 100_000)
 
 
 def measure(command, **options):
@@ -105,7 +97,7 @@ def test_orphans_are_all_counted():
     assert [(process.parent, process.write_bytes) for process in tree[2:]] == [(tree[1].id, MIB)] * 500
 
 
-def test_brief_children_are_all_counted(final_cpu):
+def test_brief_children_are_all_counted():
     count = 1000 if GUEST else 20000
     record, tree = measure(workload("brief", count))
     assert record.processes.count == len(tree) == count + 1
@@ -138,7 +130,7 @@ def test_each_process_has_its_own_peak_and_status():
     assert (threaded.argv, threaded.exit_code) == (["true", "from-a-thread"], 0)
 
 
-def test_a_process_ends_once_with_its_last_thread(final_cpu):
+def test_a_process_ends_once_with_its_last_thread():
     rounds = 3 if GUEST else 30
     record, tree = measure(workload("threads", 64, 1, rounds))
     assert record.processes.count == len(tree) == rounds + 1

@@ -13,9 +13,10 @@ import pytest
 from jobacct.cgroup import readers
 from jobacct.collector import CommandError, Gather, InputError, JobacctError, run
 from jobacct.collector.host.clock import now_s
+from jobacct.collector.step.measurement import Measurement
 from jobacct.collector.trackers import procstat
 from tests.support.leaks import open_descriptors
-from tests.support.steps import near, started, wait_until, wait_until_asleep
+from tests.support.steps import innards, near, started, wait_until, wait_until_asleep
 from tests.support.unprivileged import own_cgroup
 from tests.support.workloads import MIB, WORKLOAD, workload
 
@@ -104,17 +105,19 @@ def test_disabled_does_nothing():
 
 @pytest.mark.host
 def test_polling_starts_changes_pauses_and_ends(monkeypatch):
-    from jobacct.collector.step.measurement import Step
-
-    samples, sample = [], Step.sample
-    monkeypatch.setattr(Step, "sample", lambda step: samples.append(sample(step)))
+    samples, sample = [], Measurement.sample
+    monkeypatch.setattr(Measurement, "sample", lambda step: samples.append(sample(step)))
     with Gather() as gather, held(*workload("hold")) as task:
         gather.start_poll(0)
         gather.add_task(task.pid)
 
         def stays_put():
-            count, start = len(samples), gather.record().elapsed_s
-            wait_until(lambda: gather.record().elapsed_s > start + 0.2)
+            """Through a turn of the poll thread that is an hour from now."""
+            count = len(samples)
+            with monkeypatch.context() as patch, innards(gather._step).locked():
+                for later_s in (0, 3600):
+                    patch.setattr("jobacct.collector.step.running.now_s", lambda later_s=later_s: now_s() + later_s)
+                    gather._step._turn(())
             return len(samples) == count
 
         assert stays_put() and not samples
@@ -179,10 +182,10 @@ def test_an_alarm_that_outlives_its_limit_kills_nothing(new_limit):
     with Gather() as gather, held(*workload("hold", 70)) as task:
         gather.add_task(task.pid)
         release(task)
-        with gather._supervisor.locked():  # keeps the poll thread from acting in between
+        with innards(gather._step).locked():  # keeps the poll thread from acting in between
             gather.set_mem_limit("50M", callback=heard.append)
             gather.set_mem_limit(new_limit, callback=heard.append)
-            gather._supervisor.session.enforcer.check(now_s())
+            innards(gather._step).enforcer.check(now_s())
         task.stdin.close()
         assert task.wait(60) == 0
     assert (heard, gather.record().state) == ([], "COMPLETED")
@@ -195,11 +198,11 @@ def test_a_breach_that_both_the_poll_and_the_alarm_see_is_told_once():
         release(task)
         gather.set_container(folder)
         gather.add_task(task.pid)
-        with gather._supervisor.locked():
+        with innards(gather._step).locked():
             gather.set_mem_limit("50M", callback=heard.append)
-            session = gather._supervisor.session
-            session.enforcer.memory._poll(50 * MIB, None)
-            session.enforcer.check(now_s())
+            inside = innards(gather._step)
+            inside.enforcer.memory._poll(50 * MIB, None)
+            inside.enforcer.check(now_s())
     assert [oom.limit_bytes for oom in heard] == [50 * MIB]
 
 
@@ -208,13 +211,13 @@ def test_an_alarm_that_a_sample_takes_in_is_acted_on(monkeypatch):
     monkeypatch.setattr("jobacct.collector.step.memory_guard.has_memcg", lambda cgroup: False)
     with Gather(mem="30M") as gather, held(*workload("hold", 60)) as task:
         gather.add_task(task.pid)
-        step = gather._supervisor.session.step
+        step = innards(gather._step).measurement
         sample = step.sample
 
         def grow_and_sample():
             release(task)
-            sample()
-            gather._supervisor._next_sample_s += 3600
+            gather.change_poll(0)
+            return sample()
 
         monkeypatch.setattr(step, "sample", grow_and_sample)
         gather.start_poll(0.01)
@@ -228,12 +231,12 @@ def test_an_alarm_takes_no_second_victim_while_the_first_is_dying(monkeypatch):
         for task in (large, small):
             gather.add_task(task.pid)
             release(task)
-        with gather._supervisor.locked():
+        with innards(gather._step).locked():
             gather.set_mem_limit("50M")
-            session = gather._supervisor.session
-            living = session.step.tracker.living()
-            session.enforcer.memory._over_limit(living)
-            session.enforcer.memory._over_limit([one for one in living if one.node.process.pid == small.pid])
+            inside = innards(gather._step)
+            living = inside.measurement.tracker.living()
+            inside.enforcer.memory._over_limit(living)
+            inside.enforcer.memory._over_limit([one for one in living if one.node.process.pid == small.pid])
             assert large.wait(60) == -signal.SIGKILL
     assert (small.returncode, gather.record().memory.oom_kills) == (0, 1)
 
@@ -244,8 +247,8 @@ def test_a_kernel_kill_that_is_counted_before_its_victim_dies_is_told_once(monke
     with Gather() as gather, held(*workload("hold")) as task:
         gather.set_mem_limit(None, callback=heard.append)
         gather.add_task(task.pid)
-        with gather._supervisor.locked():
-            step, guard = gather._supervisor.session.step, gather._supervisor.session.enforcer.memory
+        with innards(gather._step).locked():
+            step, guard = innards(gather._step).measurement, innards(gather._step).enforcer.memory
             monkeypatch.setattr(readers, "read_memory_events", lambda *_, **__: readers.MemoryEvents(None, 1))
             step.account.figures["memory.oom_kills"] = 1, "exact"
             guard.notice_kernel_kills()

@@ -100,16 +100,16 @@ def test_what_is_left_running_is_billed_and_killed():
 @pytest.mark.host
 @pytest.mark.parametrize(("option", "file"), [("cpus", "cpu.max"), ("pids", "pids.max"), ("swap", "memory.swap.max")])
 def test_a_limit_is_set_or_refused_before_launch(option, file, tmp_path):
-    launcher = launcher_for(["touch", str(tmp_path / "ran")], Recorder(), **{option: 2})
     try:
-        launcher.start()
+        launcher = launcher_for(["touch", str(tmp_path / "ran")], Recorder(), **{option: 2})
     except UnavailableError as error:
         assert f"--{option} cannot be enforced" in str(error)
-        assert not (tmp_path / "ran").exists()
-    else:
-        assert Path(launcher.supervisor.session.step.cgroups.cgroup.path, file).read_text().startswith("2")
+        return
+    try:
+        assert Path(launcher.step.container.path, file).read_text().startswith("2")
     finally:
         launcher.finish()
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.guest
@@ -174,7 +174,7 @@ def test_a_tracer_cannot_keep_a_step_from_ending():
 def test_a_task_that_moves_out_still_has_its_time_limit():
     with own_cgroup() as elsewhere, running(["sh"], time="1h") as job:
         assert job.ask(f"echo $$ > {elsewhere}/cgroup.procs; echo moved; exec {WORKLOAD} hog 0") == "moved"
-        with job.supervisor.opened():
+        with job.locked():
             job.step.limits.time_s = 0.001
     record = job.record
     assert (record.state, record.exit.signal, record.processes.left) == ("TIMEOUT", signal.SIGTERM, 1)

@@ -13,7 +13,7 @@ from jobacct.bpf.libbpf import library
 from jobacct.bpf.loader import LibbpfLoader
 from jobacct.collector import Gather, run
 from tests.support.leaks import keys_in, open_descriptors, published, rings_in
-from tests.support.steps import JOBACCT, jobacct, near, run_here, started, wait_until
+from tests.support.steps import JOBACCT, innards, jobacct, near, run_here, started, wait_until
 from tests.support.workloads import MIB, WORKLOAD, workload
 
 pytestmark = pytest.mark.kernel
@@ -142,7 +142,7 @@ def test_memory_that_an_outsider_frees_is_written_off(monkeypatch):
     script = 'echo; read go; "$0" hold 30'
     with Gather(mem="100M") as gather, started(["sh", "-c", script, WORKLOAD]) as task:
         gather.add_task(task.pid)
-        step = gather._supervisor.session.step
+        step = innards(gather._step).measurement
         step.tracker._watches[step.account.scope].anon_bias += 90 * MIB // os.sysconf("SC_PAGE_SIZE")
         os.write(task.stdin.fileno(), b"\n")
         assert task.stdout.readline() == b"ready\n"

@@ -11,7 +11,7 @@ import pytest
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector import Gather
 from jobacct.collector.step.account import Account
-from jobacct.collector.trackers.base import Reading
+from jobacct.collector.trackers.base import ScopeReading
 from jobacct.collector.trackers.table import Scope
 from tests.support.leaks import cgroups_below
 from tests.support.steps import JOBACCT, jobacct, near, run_cli, run_here, started, wait_until
@@ -151,7 +151,7 @@ def test_without_a_peak_file_the_highest_sample_stands_in(tmp_path):
     peaks = []
     for current in (0, 700, 300):
         (tmp_path / "memory.current").write_text(f"{current}\n")
-        account.update(Reading({}))
+        account.update(ScopeReading({}))
         peaks.append(account.figures.get("memory.charged_peak_bytes"))
     cgroup.close()
     assert peaks == [None, (700, "sampled"), (700, "sampled")]

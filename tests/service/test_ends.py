@@ -5,18 +5,13 @@ import os
 import signal
 import subprocess
 import time
-from unittest import mock
 
-import psutil
 import pytest
 
-from jobacct.collector.history.places import place_to_write
 from jobacct.collector.history.reader import History
-from jobacct.collector.history.store import Store
-from jobacct.collector.service import recovery as gaps
+from jobacct.collector.service import recovery
 from jobacct.collector.service.messages import Facts
 from jobacct.collector.service.slurm_cgroups import Site
-from jobacct.collector.service.slurm_step import SlurmStep
 from jobacct.collector.step.recovery import recover_orphans
 from tests.support.service import InProcess, MockStep, checkpoint, ended_job, jobs_in, leave
 from tests.support.steps import PATIENCE_S, wait_until
@@ -64,7 +59,7 @@ def test_what_a_leaked_cgroup_uses_after_its_step_s_end_is_not_billed(held, daem
         assert (job.total.state, job.total.io.block_read_bytes) == ("COMPLETED", 4096)
         assert job.total.cpu.total_s < 0.5
         assert History().details(job.parts[0]).series[-1].cpu_s == job.total.cpu.total_s
-        wait_until(lambda: not os.listdir(daemon.state_dir / "run/live"), "the claim to go")
+        wait_until(lambda: not os.listdir(daemon.state_dir / "run/live"), "the lock file to go")
 
 
 def test_nor_is_it_billed_by_a_service_that_was_stalled(held, daemon):
@@ -111,7 +106,7 @@ def test_a_leaked_cgroup_s_record_is_found_by_its_sluid_alone(top, daemon):
     step = MockStep(top, 42, folder=sluid).fork(0, workload("burn", 1)).start(daemon)
     step.end(daemon)
     ended_job(daemon.state_dir, 42)
-    found = gaps.stored_record(Facts(sluid, 0, time.time()), Site(str(step.user), "n1", sluid, "0"), step.id)
+    (found,) = recovery.stored_runs(Facts(sluid, 0, time.time()), Site(str(step.user), "n1", sluid, "0"), step.id)
     assert found.job == "42"
 
 
@@ -121,12 +116,14 @@ def test_the_end_of_a_leaked_cgroup_s_step_is_found_however_late_the_service_mee
     step.end(daemon)
     record = ended_job(daemon.state_dir, 1).total
     met_later, site = Facts("1", 0, time.time() + 3600), Site(str(step.user), "n1", "1", "0")
-    assert gaps.stored_record(met_later, site, step.id).end_unix_s == record.end_unix_s
-    assert gaps.stored_record(met_later, site, step.id + 1) is None
+    assert recovery.stored_runs(met_later, site, step.id)[-1].end_unix_s == record.end_unix_s
+    assert recovery.stored_runs(met_later, site, step.id + 1) == []
 
 
 def test_a_step_that_was_given_up_as_lost_runs_again_and_keeps_its_whole_series(unattended, daemon):
     extern, batch = unattended
+    recover_orphans(kill_leftovers=False)
+    assert jobs_in(daemon.state_dir, 1)[0].steps["extern"].record.state == "LOST"
     daemon.start()
     wait_until(lambda: daemon.metric("jobacct_step_cpus", step="extern"))
     assert jobs_in(daemon.state_dir, 1)[0].steps["extern"].record.state == "RUNNING"
@@ -140,25 +137,17 @@ def test_a_step_that_was_given_up_as_lost_runs_again_and_keeps_its_whole_series(
 
 def test_a_lost_step_whose_cgroup_goes_as_it_is_reopened_still_ends(unattended, daemon):
     extern, batch = unattended
-    recover_orphans()
-    with Store(place_to_write(0)).lock(PATIENCE_S):
-        daemon.start()
-        service, lock = psutil.Process(daemon.process.pid), place_to_write(0).folder + "/lock"
-        wait_until(lambda: lock in (file.path for file in service.open_files()), "the service to wait for the lock")
-        extern.remove()
+    recover_orphans(kill_leftovers=False)
+    daemon.start()
+    wait_until(lambda: list(daemon.state_dir.glob("run/live/1.extern.*")), "the service to take it up", pause_s=0)
+    extern.remove()
     batch.end(daemon)
     assert ended_job(daemon.state_dir, 1, 2).steps["extern"].record.state == "COMPLETED"
 
 
 def test_a_cgroup_that_goes_during_a_late_answer_has_been_read_by_then(top):
     step = MockStep(top, 1).fork(0, workload("burn", 200))
-    service, take_exits = InProcess(step), SlurmStep._take_exits
+    service = InProcess(step, read_left=lambda _: step.remove())
     service.tell("start")
     step.release().reap()
-
-    def once_slurm_has_moved_on(*arguments):
-        step.remove()
-        take_exits(*arguments)
-
-    with mock.patch.object(SlurmStep, "_take_exits", once_slurm_has_moved_on):
-        assert service.end().cpu.total_s >= 0.2
+    assert service.end().cpu.total_s >= 0.2

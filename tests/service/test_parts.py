@@ -14,9 +14,9 @@ import pytest
 
 from jobacct.collector.energy.meter import Reading
 from jobacct.collector.service import comment, discover, exporter, metrics
-from jobacct.collector.service.messages import Facts, TaskFacts
+from jobacct.collector.service.messages import TaskFacts
 from jobacct.collector.service.slurm_cgroups import Site
-from jobacct.collector.service.slurm_step import NodeJob, SlurmStep
+from jobacct.collector.service.slurm_step import NodeJob
 from jobacct.collector.trackers import procstat
 from tests.support.history import jobacct, step, task
 from tests.support.service import fetch
@@ -33,7 +33,7 @@ def test_the_comment_replaces_only_our_own_text():
 def test_series_are_bounded_and_the_rest_is_counted():
     def followed(number):
         record = step(str(number), tasks=[task(rank, 1.0) for rank in range(100 if number < 20 else 0)])
-        return SimpleNamespace(record=record, job=NodeJob("/no/such", "n1"), readings=mock.Mock())
+        return SimpleNamespace(record=record, job=NodeJob("/no/such", "n1"), refresh=lambda: None)
 
     service = SimpleNamespace(steps={n: followed(n) for n in range(1030)}, counts=Counter(), ended=Counter())
     vars(service).update(meter=SimpleNamespace(read=Reading), tree=SimpleNamespace(blind=False), unsent=lambda: None)
@@ -63,17 +63,12 @@ def test_only_the_start_of_a_job_s_environment_and_arguments_is_read(monkeypatch
     assert [word[:4] for word in facts.argv] == ["/bin", "-c", "echo", "yyyy"]
 
 
-def test_a_job_that_keeps_claiming_new_ranks_gets_no_more_tasks_than_the_limit():
-    known = [SimpleNamespace(rank=rank, scope=SimpleNamespace(pid=rank)) for rank in range(4095)]
-    crowded, claimed = mock.Mock(tasks=known), tuple(TaskFacts(n, n) for n in range(1 << 23, (1 << 23) + 5))
-    SlurmStep._place(mock.Mock(site=Site("/a/b/c/user", "n1", "1", "0")), crowded, Facts("1", 0, 0, tasks=claimed))
-    assert crowded.new_task.call_count == 1
-
-
 def test_every_metric_is_documented():
     page = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
     source = Path(metrics.__file__).read_text()
-    names = re.findall(r'(?:_Series\(|add\(|": \()"(\w+)"', source)
+    names = re.findall(r'(?:add\(|": \()"(\w+)"', source)
+    full = step(**{part: mock.Mock() for part in ("cpu", "memory", "io", "processes", "pressure", "energy", "limits")})
+    metrics._add_all(lambda name, *_: names.append(name), metrics._OF_STEPS, full)
     assert len(names) > 40
     assert [name for name in names if not re.search(rf"[`_]{name}[`{{]", page)] == []
 

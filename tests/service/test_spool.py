@@ -13,12 +13,13 @@ import pytest
 from jobacct.collector.cli import acct, report, tree  # noqa: F401  (the users may be unable to read the checkout)
 from jobacct.collector.config import load_settings
 from jobacct.collector.core.record import Container
-from jobacct.collector.history import sender as outbox
-from jobacct.collector.history.sender import Outbox
+from jobacct.collector.history import sender
+from jobacct.collector.history.journal import Policy
+from jobacct.collector.history.sender import Sender
 from jobacct.collector.history.untrusted import call_as_user
 from jobacct.collector.service import comment
 from tests.support import steps
-from tests.support.history import jobacct, process, step, store, task
+from tests.support.history import jobacct, new_writer, process, running, step, store, task
 from tests.support.service import MockStep, ended_job
 from tests.support.workloads import MIB, workload
 
@@ -36,11 +37,15 @@ def spool(scratch):
     return folder
 
 
-def publish(spool, record, processes=(), **settings):
+def publish(spool, record, processes=(), **policy):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JOBACCT_STATE_DIR", str(spool.parent / f"{record.node}-{os.geteuid()}"))
-        store(record, processes)
-        return Outbox(load_settings({"spool": str(spool), **settings})).send_now(record)
+        writer = new_writer(spool=str(spool), **policy)
+        writer.started(running(record))
+        writer.processes_ended(processes)
+        writer.finished(record)
+        writer.close()
+        return "\n".join(writer.warnings) or None
 
 
 def listed(spool, uid=0):
@@ -113,11 +118,11 @@ def test_the_admin_comment_takes_no_figure_from_a_user_s_own_record(spool, tmp_p
 
 
 def test_old_files_go(spool, monkeypatch):
-    monkeypatch.setattr(outbox, "_PRUNE_ONE_IN", 1)
+    monkeypatch.setattr(sender, "_PRUNE_ONE_IN", 1)
     publish(spool, step("1"))
     (old,) = spool.rglob("1.*")
     os.utime(old, (0, time.time() - 3 * 86400))
-    publish(spool, step("2"), history_max_age_days=2)
+    publish(spool, step("2"), max_age_days=2)
     assert listed(spool)[1] == "2|0|00:00:08\n"
 
 
@@ -130,17 +135,19 @@ def test_old_files_go(spool, monkeypatch):
     ],
 )
 def test_a_damaged_step_holds_up_no_other(spool, state_dir, damage, copied):
-    box = Outbox(load_settings({"spool": str(spool)}))
-    box.owe(store(step("1"), [process(1, None, "cc")]))
+    box = Sender(Policy(spool=str(spool)), (warnings := []).append)
+    box.enqueue(store(step("1"), [process(1, None, "cc")]))
     with closing(sqlite3.connect(state_dir / "history/0/history.db")) as database, database:
         database.execute(damage)
     (folder,) = state_dir.glob("outbox-*")
     (folder / "0.0-stray").touch()
-    assert "kept here" not in (box.send_now(store(step("2"))) or "")
+    box.enqueue(store(step("2")))
+    box.send()
     assert sorted(path.name[0] for path in spool.rglob("*.done")) == copied
-    for debt in box.debts():
-        os.utime(folder / debt, (0, time.time() - 2 * 86400))
-    assert (box.send(), box.debts()) == (None, [])
+    for marker in box.pending():
+        os.utime(folder / marker, (0, time.time() - 2 * 86400))
+    box.send()
+    assert (warnings, box.pending()) == ([], [])
 
 
 def slurm_environment(scratch, rank):
@@ -156,8 +163,8 @@ def test_run_under_srun_needs_no_service_and_sends_later_what_it_could_not(scrat
 
     away = run(1, "--", *workload("spike", 50))
     assert (away.returncode, spool.exists()) == (0, False)
-    assert "the step is kept here" in away.stderr
-    assert "is away" in jobacct("acct", "--spool", spool).err
+    assert "will send what is kept here" in away.stderr
+    assert "cannot read the spool folder" in jobacct("acct", "--spool", spool).err
     spool.mkdir()
     assert run(0, "--", *workload("spike", 10)).stderr == run(1, "--job=other", "--", "true").stderr == ""
     shown = jobacct("acct", "-nP", "-j1.0", "-oJobID,NTasks,MaxRSSNode,MaxRSSTask", "--spool", spool)

@@ -132,7 +132,7 @@ def test_the_answer_to_a_cancel_is_sent_before_the_collector_can_exit(monkeypatc
     real_line, replied = server._line, threading.Event()
 
     def slow_line(reply):
-        wait_until(lambda: gather._supervisor.final)
+        wait_until(lambda: gather._step.ending)
         time.sleep(0.1)
         replied.set()
         return real_line(reply)
@@ -146,7 +146,7 @@ def test_the_answer_to_a_cancel_is_sent_before_the_collector_can_exit(monkeypatc
     assert (replied.is_set(), cancel.wait(60)) == (True, 0)
 
 
-def test_a_claim_that_is_not_yet_locked_is_no_orphan(state_dir):
+def test_a_lock_file_that_is_not_yet_locked_is_no_orphan(state_dir):
     (state_dir / "run/live").mkdir(parents=True)
     (state_dir / "run/live/j.0").touch()
     assert ask_steps(None, "stat") == []

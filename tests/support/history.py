@@ -6,12 +6,16 @@ import os
 import time
 from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
+from jobacct.collector.cli import outputs
 from jobacct.collector.cli.main import main
+from jobacct.collector.config import Settings
 from jobacct.collector.core.record import Cpu, Exit, Memory, Process, Quality, StepRecord, Usage
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.reader import History
 from jobacct.collector.history.writer import HistoryWriter
+from jobacct.collector.step.plan import policy_of
 
 MIB = 1 << 20
 HOSTILE = '<img src=x>"\x1b[2J\u202e\udcff\n'
@@ -39,8 +43,12 @@ def process(id, parent, comm, cpu_s=1.0, start_s=0.0, end_s=1.0, **changes):
     return Process(id, parent, 100 + id, 0, comm, start_s=start_s, end_s=end_s, cpu_s=cpu_s, **changes)
 
 
-def store(record, processes=(), samples=(), **retention):
-    writer = HistoryWriter(**retention)
+def new_writer(takes_over=False, patience_s=None, **policy):
+    return HistoryWriter(policy_of(Settings())._replace(**policy), None, takes_over, patience_s)
+
+
+def store(record, processes=(), samples=(), **policy):
+    writer = new_writer(**policy)
     writer.started(running(record))
     for sample in samples:
         writer.sampled(sample)
@@ -68,6 +76,10 @@ class Result(NamedTuple):
 def jobacct(*arguments):
     """The command line, in this process."""
     out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch.object(outputs, "tell", err.write),
+    ):
         status = main([str(argument) for argument in arguments])
     return Result(status, out.getvalue(), err.getvalue())

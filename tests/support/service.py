@@ -37,7 +37,7 @@ def fetch(url):
 
 def jobs_in(state_dir, job, spool=None):
     with mock.patch.dict(os.environ, JOBACCT_STATE_DIR=str(state_dir)):
-        return History(spool=spool and str(spool)).jobs(Selection(frozenset([str(job)])))
+        return list(History(spool=spool and str(spool)).jobs(Selection(frozenset([str(job)]))))
 
 
 def ended_job(state_dir, job, parts=1, spool=None, wait=wait_until):
@@ -216,10 +216,11 @@ def leave(step, daemon, removed=True):
 class InProcess:
     """The part of the service that follows one step, where a test can patch it."""
 
-    def __init__(self, step):
+    def __init__(self, step, read_left=lambda _: None):
         self._step, self._ended = step, threading.Event()
-        site, mailbox = Site(str(step.user), "n1", "1", "0"), mock.Mock(read_left=lambda _: None)
-        context = Context(load_settings({}), mailbox, mock.Mock(), lambda _: self._ended.set(), mock.Mock())
+        site, mailbox = Site(str(step.user), "n1", "1", "0"), mock.Mock(read_left=read_left)
+        calls = dict.fromkeys(("began", "store", "warn", "faulted"), mock.Mock())
+        context = Context(load_settings({}), mailbox, None, ended=lambda _: self._ended.set(), **calls)
         self._followed = SlurmStep(Cgroup(site.path), site, NodeJob(site.job_folder, "n1"), context, None)
 
     def tell(self, event):

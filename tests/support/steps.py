@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 from jobacct.collector.config import load_settings
 from jobacct.collector.core.observer import Observer
@@ -58,7 +59,7 @@ def run_here(command, **options):
         launcher.start()
         launcher.wait()
     finally:
-        record = launcher.finish()
+        record = launcher.finish().record
     assert launcher.failure is None
     return record, sorted(recorder.tree, key=lambda process: process.id)
 
@@ -91,6 +92,11 @@ def wait_until(condition, what="the condition", patience_s=PATIENCE_S, pause_s=0
 def wait_until_asleep(pid):
     """With its offspring. A write is counted only as it returns, which can be after its reader has woken."""
     wait_until(lambda: all(not one or one.state in "SZ" for one in map(procfs.status, procfs.offspring(pid))), "sleep")
+
+
+def innards(step):
+    """For a test of a race inside a RunningStep: its lock, and the parts that it keeps from its callers."""
+    return SimpleNamespace(locked=step._changing, measurement=step._step, enforcer=step._enforcer)
 
 
 def near(value, truth, tolerance):

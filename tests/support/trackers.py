@@ -5,15 +5,15 @@ import os
 import tempfile
 from unittest import mock
 
+from jobacct.cgroup import placement
 from jobacct.cgroup.group import CgroupError
 from jobacct.collector.host.clock import now_s
-from jobacct.collector.step.step_cgroups import StepCgroups
-from tests.support.steps import Recorder, launcher_for
+from tests.support.steps import Recorder, innards, launcher_for
 
 
 def without_cgroup():
     """As for a user who may not make one."""
-    return mock.patch.object(StepCgroups, "make", side_effect=CgroupError("this test allows none"))
+    return mock.patch.object(placement, "make_step", side_effect=CgroupError("this test allows none"))
 
 
 class Job:
@@ -22,8 +22,8 @@ class Job:
     def __init__(self, launcher, stdin, stdout):
         self.launcher = launcher
         self.stdin, self.stdout = stdin, stdout
-        self.supervisor = launcher.supervisor
-        self.step = launcher.supervisor.session.step
+        inside = innards(launcher.step)
+        self.locked, self.step, self.enforcer = inside.locked, inside.measurement, inside.enforcer
         self.pid = self.step.tasks[0].scope.pid
         self.record = self.tree = None
 
@@ -33,23 +33,20 @@ class Job:
         return self.stdout.readline().strip()
 
     def sample(self):
-        with self.supervisor.opened():
-            self.step.read()
-            return self.step.record()
+        return self.launcher.step.read()
 
     def enforce(self):
         """Look at the limits now, whenever the next poll is due."""
-        with self.supervisor.opened() as session:
-            enforcer = session.enforcer
-            enforcer.memory._next_poll_s = 0
-            enforcer.check(now_s())
+        with self.locked():
+            self.enforcer.memory._next_poll_s = 0
+            self.enforcer.check(now_s())
 
     def cancel(self):
-        with self.supervisor.opened() as session:
-            session.enforcer.end_step("CANCELLED", "the test is over", now_s())
+        with self.locked():
+            self.enforcer.end_step("CANCELLED", "the test is over", now_s())
 
     def living_pids(self):
-        with self.supervisor.opened():
+        with self.locked():
             return [node.process.pid for node, _ in self.step.tracker.living()]
 
 
@@ -67,5 +64,5 @@ def running(command, **options):
                 stdin.close()
                 launcher.wait()
         finally:
-            record = launcher.finish()
+            record = launcher.finish().record
         job.record, job.tree = record, sorted(recorder.tree, key=lambda process: process.id)

@@ -188,7 +188,7 @@ def test_an_overflow_is_counted_and_leaves_no_phantom(tracker):
     with running(["sh"], tracker=tracker, plan={"ring_bytes": 4096}) as job:
         doomed = int(job.ask("sleep 200 & echo $!"))
         job.sample()
-        with job.supervisor.locked():  # the reader is paused
+        with job.locked():  # the reader is paused
             newcomer = int(job.ask(f"{WORKLOAD} brief 500; kill {doomed}; wait; sleep 200 & echo $!"))
         record = job.sample()
         assert record.quality.lost_events > 0
@@ -236,8 +236,8 @@ def test_a_process_whose_main_thread_has_exited_still_has_its_limit(tracker):
     with running(workload("headless", 40, 0), tracker=tracker) as job:
         assert job.stdout.readline() == "ready\n"
         wait_until(lambda: procfs.status(job.pid).state == "Z")
-        with job.supervisor.opened() as session:
-            session.enforcer.set_memory(20 * MIB, None, None)
+        with job.locked():
+            job.enforcer.set_memory(20 * MIB, None, None)
         job.enforce()
     assert job.record.state == "OUT_OF_MEMORY"
 

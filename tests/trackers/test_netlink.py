@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.kernel, pytest.mark.host]
 
 @pytest.mark.parametrize("place", [0, 1, 2], ids=["before the exec", "after it", "after the new program's exit"])
 def test_a_displaced_leader_may_be_announced_late(place, monkeypatch):
-    with running(["sh"], tracker="netlink") as job, job.supervisor.locked():
+    with running(["sh"], tracker="netlink") as job, job.locked():
         listener, events = job.step.tracker._listener, []
         pid = int(job.ask(f"{WORKLOAD} thread-exec & wait; echo $!"))
 

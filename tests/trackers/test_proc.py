@@ -21,7 +21,7 @@ def test_slurms_three_measures_of_a_shared_mapping(measure, least_mib, most_mib)
     with running(workload("share", 40, 3, 200_000), tracker="proc", proc_memory=measure) as job:
 
         def resident():
-            with job.supervisor.locked():
+            with job.locked():
                 return sum(living.rss_bytes for living in job.step.tracker.living())
 
         wait_until(lambda: resident() >= 160 * MIB)

@@ -1,0 +1,129 @@
+"""The two rules of a step's end: how its final record is made, and which of two records of it stands."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from enum import StrEnum
+from typing import NamedTuple, TypeVar
+
+from jobacct.collector.core.figures import Figures, fill, sources_of
+from jobacct.collector.core.record import LIVE_STATES, Cpu, Exit, State, StepRecord, Usage
+
+_P = TypeVar("_P", StepRecord, Usage)
+
+_SLACK_S = 0.01  # a process is still charged for a moment after it has been reaped
+_OVERRUN = "processes outlived the step: the cgroup's counters are from its end, but other figures may include them"
+
+
+class Unwatched(StrEnum):
+    """Why no collector watched a step's end. The value is the record's note."""
+
+    KILLED = (
+        "the collector was killed: the end, the exit status and all that the cgroup does not count stop where it did"
+    )
+    AWAY = "the service was away when the step ended: the cgroup's counters and the exit are the plugin's copy"
+    TOO_SHORT = "the step ended before the service saw it run; the SPANK plugin records steps this short"
+    REBOOT = "the node restarted while the step ran: these figures are from its last checkpoint"
+    DAMAGE = "the step's final record is damaged: these figures are from its last checkpoint"
+
+
+class TaskEnd(NamedTuple):
+    """Tasks that share a rank are told apart by their order."""
+
+    rank: int
+    node_id: int
+    pid: int | None
+    exit: Exit | None = None
+    counters: Figures | None = None  # its own cgroup's
+
+
+class Exits(NamedTuple):
+    """What is known of how a step ended, beyond its checkpoint."""
+
+    end_unix_s: float | None = None  # None: nobody saw it, so the record is provisional
+    tasks: Sequence[TaskEnd] = ()
+    verdict: State | None = None  # from whoever ended the step
+    reason: str | None = None
+    exit: Exit | None = None  # in place of the worst of the tasks'
+
+
+def conclude(checkpoint: StepRecord, counters: Figures, exits: Exits, unwatched: Unwatched | None = None) -> StepRecord:
+    """The final record, from the last reading, the cgroup's last counters and the exits. It changes none of them.
+
+    A provisional record may be the checkpoint, and gives the same result as the checkpoint that it was made from.
+    """
+    record = _copied(checkpoint)
+    quality, notes = record.quality, lasting_notes(checkpoint)
+    record.tasks = _with_ends(record, exits.tasks)
+    if unwatched:
+        quality.complete, quality.sources = False, dict.fromkeys(quality.sources, "sampled")  # lower bounds now
+        record.processes.running = record.energy.coverage = None
+    if "cpu.total_s" in counters and (record.cpu.total_s or 0) > counters["cpu.total_s"][0] + _SLACK_S:
+        notes.append(_OVERRUN)
+        quality.complete = False
+        record.tasks = [replace(usage, cpu=Cpu()) for usage in record.tasks]
+    fill(record, counters)
+    if kills := checkpoint.memory.oom_kills:  # a cgroup does not count those that the collector killed
+        record.memory.oom_kills = max(kills, record.memory.oom_kills or 0)
+    quality.sources = quality.sources | sources_of(counters)
+    quality.notes = [*notes, unwatched.value] if unwatched else notes
+    record.reason, record.exit = exits.reason or record.reason, Exit()
+    if exits.end_unix_s is not None:
+        record.exit = exits.exit or _worst(usage.exit for usage in record.tasks)
+        record.end_unix_s = max(exits.end_unix_s, start := record.start_unix_s or 0)
+        record.elapsed_s = round(max(record.end_unix_s - start - (record.suspended_s or 0), 0), 6)
+    out_of_memory = record.oom or record.memory.oom_kills
+    record.state = "OUT_OF_MEMORY" if out_of_memory else exits.verdict or _state_of(record.exit)
+    return record
+
+
+def supersedes(new: StepRecord, old: StepRecord) -> bool:
+    """Whether `new` takes the place of `old`, another record of the same step. The order of arrival never matters."""
+    return standing(new) > standing(old)
+
+
+def standing(record: StepRecord) -> tuple[float, ...]:
+    """An end that was seen beats all else. Otherwise the later sighting wins, so a step that was given up can go on."""
+    ended = record.end_unix_s is not None
+    seen_s = (record.elapsed_s or 0) + (record.suspended_s or 0)
+    how_well = (ended, ended and record.exit != Exit(), ended and record.quality.complete)
+    return *how_well, seen_s, record.state not in LIVE_STATES, record.cpu.total_s or 0, len(record.tasks)
+
+
+def is_provisional(record: StepRecord) -> bool:
+    return record.state not in LIVE_STATES and record.end_unix_s is None
+
+
+def lasting_notes(record: StepRecord) -> list[str]:
+    """A provisional record's last note says why its end is unknown, which is for its successor to say anew."""
+    return record.quality.notes[: -1 if is_provisional(record) else None]
+
+
+def _copied(part: _P) -> _P:
+    return replace(part, **{name: copy.copy(getattr(part, name)) for name in part.__slots__})
+
+
+def _with_ends(record: StepRecord, ends: Sequence[TaskEnd]) -> list[Usage]:
+    tasks, unmatched = list(record.tasks), dict[int, list[int]]()
+    for index, usage in enumerate(tasks):
+        unmatched.setdefault(usage.task_id, []).append(index)
+    for end in ends:
+        if not unmatched.get(end.rank):
+            unmatched[end.rank] = [len(tasks)]
+            tasks.append(Usage(end.rank, end.node_id, record.node))
+        index = unmatched[end.rank].pop(0)
+        usage = tasks[index] = _copied(tasks[index])
+        usage.pid, usage.exit = usage.pid or end.pid, end.exit or usage.exit
+        fill(usage, end.counters or {})
+    return sorted(tasks, key=lambda usage: usage.task_id)
+
+
+def _worst(exits: Iterable[Exit]) -> Exit:
+    """As Slurm has it: a signal decides, and otherwise the highest code. Success needs every task's word."""
+    return max(exits, key=lambda exit: (bool(exit.signal), exit.code or 0, exit.code is None), default=Exit())
+
+
+def _state_of(exit: Exit) -> State:
+    if exit.signal:
+        return "CANCELLED"
+    return "LOST" if exit.code is None else "FAILED" if exit.code else "COMPLETED"

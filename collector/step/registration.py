@@ -1,0 +1,74 @@
+"""What lets other processes find a running step: its id, its lock file and its control socket."""
+
+import contextlib
+from collections.abc import Callable
+
+from jobacct.collector.core.errors import InputError, UnavailableError, describe_fault
+from jobacct.collector.core.record import StepRecord
+from jobacct.collector.host import procfs
+from jobacct.collector.step.control_server import ControlServer
+from jobacct.collector.step.lock_file import VERSION, LockFile, next_step_number, return_step_number
+from jobacct.collector.step.plan import Plan, policy_of
+
+UNREACHABLE = "stat and cancel cannot reach this step: {}"
+
+
+class Registration:
+    """A step that cannot be registered runs all the same, and `problem` says why."""
+
+    def __init__(self, plan: Plan, serve: Callable[[str, int], StepRecord]) -> None:
+        self.step_id = plan.step or "0"
+        self.problem: str | None = None
+        self._plan = plan
+        self._number: int | None = None  # from the job's counter, until the step begins
+        self._lock: LockFile | None = None
+        while plan.published and not self._lock and not self.problem:
+            try:
+                self._lock = self._take()
+            except (OSError, UnavailableError) as error:
+                self.problem = UNREACHABLE.format(describe_fault(error))
+        self.server = ControlServer(self._lock.socket_path, plan.uid, serve) if self._lock else None
+
+    def _take(self) -> LockFile | None:
+        """None if the job's next number is in use. A reader of a borrowed cgroup takes over from one that died."""
+        plan = self._plan
+        if not plan.step:
+            self._number = next_step_number(plan.job)
+            self.step_id = str(self._number)
+        facts = {"version": VERSION, "job": plan.job, "step": self.step_id, "uid": plan.uid}
+        facts |= {"boot": procfs.boot_id(), "pid_ns": procfs.pid_namespace()}
+        try:
+            name = ".".join(filter(None, (plan.job, self.step_id, plan.instance)))
+            return LockFile.take(name, **facts, policy=plan.settings.history and policy_of(plan.settings))
+        except FileExistsError as error:
+            if plan.borrowed and (orphan := LockFile.of_orphan(error.filename)):
+                if "borrowed" in orphan.facts():
+                    orphan.add(**facts, policy=plan.settings.history and policy_of(plan.settings))
+                    return orphan
+                orphan.close()
+            if plan.step:
+                raise InputError(
+                    f"step {plan.job}.{plan.step} is already running on this node", "choose another --step"
+                ) from None
+        return None
+
+    def write_down(self, **facts: object) -> None:
+        if self._lock:
+            self._lock.add(**facts)
+
+    def begin(self, node: str, start_unix_s: float | None) -> None:
+        self._number = None
+        self.write_down(node=node, start=start_unix_s)
+
+    def release(self) -> None:
+        """Nothing is left for recovery to do."""
+        if self._lock:
+            self._lock.release()
+        if self._number is not None:
+            return_step_number(self._plan.job, self._number)
+
+    def close(self) -> None:
+        for part in (self.server, self._lock):
+            if part:
+                with contextlib.suppress(OSError):
+                    part.close()

@@ -1,0 +1,75 @@
+"""When a step is sampled: by its own timer, or on the ticks of a caller who has many steps to sample."""
+
+import copy
+import os
+import time
+
+from jobacct.cgroup.group import Cgroup
+from jobacct.collector.core.record import StepRecord
+
+_MOST_IDLE_TICKS = 120  # memory can be reclaimed, and energy billed, with no CPU time used
+
+
+class Timer:
+    def __init__(self, interval_s: float = 0) -> None:
+        self._interval_s = interval_s
+        self.next_s: float | None = None
+
+    def is_due(self, now: float, suspended: bool) -> bool:
+        """If so, it moves on to the next beat. A pause starts a whole interval afresh."""
+        if suspended or not self._interval_s:
+            self.next_s = None
+        elif self.next_s is None:
+            self.next_s = now + self._interval_s
+        elif now >= self.next_s:
+            self.next_s += self._interval_s * (1 + (now - self.next_s) // self._interval_s)
+            return True
+        return False
+
+
+class IdleWatch:
+    """One small file tells whether a step has run, so that ticks cost an idle one next to nothing."""
+
+    def __init__(self, cgroup: Cgroup | None) -> None:
+        self._cpu_stat = os.open("cpu.stat", os.O_RDONLY, dir_fd=cgroup.fd) if cgroup else -1
+        self._cpu_read: bytes | None = None
+        self._cpu_sampled: bytes | None = None
+        self._last_sample: StepRecord | None = None
+        self._idle_ticks, self._idle_at_s = 0, 0.0
+
+    def _cpu_used(self) -> bytes:
+        try:
+            return os.pread(self._cpu_stat, 32, 0).partition(b"\n")[0]
+        except OSError:
+            return b""
+
+    def has_run_since_reading(self) -> bool:
+        return self._cpu_used() != self._cpu_read
+
+    def skips_tick(self) -> bool:
+        if idle := self._idle_ticks < _MOST_IDLE_TICKS and self._cpu_used() == self._cpu_sampled:
+            self._idle_ticks, self._idle_at_s = self._idle_ticks + 1, time.monotonic()
+        return idle
+
+    def before_reading(self) -> None:
+        self._cpu_read = self._cpu_used()
+
+    def sampled(self, record: StepRecord, news_awaited: bool) -> None:
+        """The last news of an ended process comes at no cost in CPU time."""
+        self._last_sample, self._cpu_sampled = record, None if news_awaited else self._cpu_read
+
+    def end_stretch(self, elapsed_s: float, suspended_s: float) -> StepRecord | None:
+        """The last sample, as of the last skipped tick. Without it, a chart would spread new work over the stretch."""
+        ticks, self._idle_ticks = self._idle_ticks, 0
+        elapsed_s -= time.monotonic() - self._idle_at_s
+        if not ticks or not self._last_sample or elapsed_s <= (self._last_sample.elapsed_s or 0):
+            return None
+        still = copy.deepcopy(self._last_sample)
+        still.elapsed_s, still.suspended_s = round(elapsed_s, 6), round(suspended_s, 6)
+        still.memory.interval_peak_bytes = still.memory.current_bytes
+        return still
+
+    def close(self) -> None:
+        fd, self._cpu_stat = self._cpu_stat, -1
+        if fd >= 0:
+            os.close(fd)
