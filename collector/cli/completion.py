@@ -1,6 +1,9 @@
-"""`jobacct completion`: a script for the shell, made from the commands' own parsers."""
+"""`jobacct completion`: a script for the shell, which shtab makes from the commands' own parsers."""
 
 import argparse
+import shlex
+
+import shtab
 
 from jobacct.collector.cli.main import COMMANDS, command_parser
 
@@ -9,31 +12,18 @@ jobacct completion bash > /etc/bash_completion.d/jobacct
 source <(jobacct completion zsh)
 """
 
-_SCRIPT = """_jobacct() {{
-    local word=${{COMP_WORDS[COMP_CWORD]}} previous=${{COMP_WORDS[COMP_CWORD-1]}} words= i
-    COMPREPLY=()
-    for ((i = 2; i < COMP_CWORD; i++)); do
-        if [[ ${{COMP_WORDS[i]}} == -- ]]; then
-            ((i + 1 == COMP_CWORD)) && COMPREPLY=($(compgen -c -- "$word"))
-            return 0
-        fi
-    done
-    if ((COMP_CWORD == 1)); then
-        words='{commands}'
-    elif [[ $word == -* ]]; then
-        case ${{COMP_WORDS[1]}} in
-{options}
-        esac
-    else
-        case "${{COMP_WORDS[1]}} $previous" in
-{values}
-        esac
-    fi
-    COMPREPLY=($(compgen -W "$words" -- "$word"))
-    return 0
-}}
-complete -o default -F _jobacct jobacct"""
-_ZSH = "autoload -Uz compinit bashcompinit\n(( $+functions[compdef] )) || compinit\nbashcompinit\n"
+# The job's own command line. In bash, "_files" in the function's name has shtab quote the matches as paths.
+_JOB_COMMAND: shtab.CompleteType = {
+    "bash": "_jobacct_command_or_files",
+    "zsh": "_jobacct_command",
+    "preamble": {
+        "bash": """_jobacct_command_or_files() {
+  [[ ${COMP_WORDS[COMP_CWORD-1]} == -- ]] && compgen -c -- "$1" || compgen -f -- "${COMP_WORDS[COMP_CWORD]}"
+}""",
+        "zsh": "_jobacct_command() { compset -N -- ; _normal }",
+    },
+}
+_BY_METAVAR = {"FILE": shtab.FILE, "PATH": shtab.FILE, "FOLDER": shtab.DIRECTORY}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,18 +31,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    options, values = [], []
-    for name in COMMANDS:
-        actions = command_parser(name)._actions
-        options.append(_case(name, [flag for action in actions for flag in action.option_strings]))
-        for action in actions:
-            listed = str(action.metavar).split("|")
-            if choices := list(action.choices or (listed if len(listed) > 1 else ())):
-                values += [_case(f"{name} {flag}", choices) for flag in action.option_strings or [name]]
-    script = _SCRIPT.format(commands=" ".join(COMMANDS), options="\n".join(options), values="\n".join(values))
-    print(_ZSH + script if args.shell == "zsh" else script)
+    program = argparse.ArgumentParser(prog="jobacct")
+    commands = program.add_subparsers()
+    for name, (_, summary) in COMMANDS.items():
+        for action in commands.add_parser(name, help=summary, parents=[command_parser(name)], add_help=False)._actions:
+            if action.nargs == argparse.REMAINDER:
+                vars(action).update(help="the command", complete=_JOB_COMMAND)
+            elif action.metavar in _BY_METAVAR:
+                vars(action).update(complete=_BY_METAVAR[action.metavar])
+            elif "|" in str(action.metavar):
+                action.choices = str(action.metavar).split("|")
+    script = shtab.complete(program, args.shell)
+    if args.shell == "zsh":
+        script = script.replace('"(*):', '"*:')  # or only the first of FILE... is completed
+        # The script registers itself only under eval, and only once compinit has run.
+        script = f"(( $+functions[compdef] )) || {{ autoload -Uz compinit && compinit }}\neval {shlex.quote(script)}"
+    print(script)
     return 0
-
-
-def _case(pattern: str, words: list[str]) -> str:
-    return f"            '{pattern}') words='{' '.join(words)}' ;;"
