@@ -1,45 +1,34 @@
 """inotify(7), as a callback for each watched path."""
 
-import ctypes
-import os
-import struct
+import contextlib
 from collections.abc import Callable
 
-CHANGED = 0x002  # IN_MODIFY
-CHILDREN = 0x080 | 0x100 | 0x200  # IN_MOVED_TO, IN_CREATE, IN_DELETE
+from inotify_simple import INotify, flags
 
-_EVENT = struct.Struct("iIII")
-_OVERFLOW = -1
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _checked(result: int, path: str | None = None) -> int:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
-    return result
+CHANGED: int = flags.MODIFY
+CHILDREN: int = flags.MOVED_TO | flags.CREATE | flags.DELETE
 
 
 class Inotify:
     def __init__(self) -> None:
-        self.fd = _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+        self._inotify = INotify(nonblocking=True)
+        self.fd: int = self._inotify.fileno()
         self._callbacks: dict[int, Callable[[], None]] = {}
 
     def watch(self, path: str, events: int, callback: Callable[[], None]) -> int:
-        watch = _checked(_libc.inotify_add_watch(self.fd, os.fsencode(path), events), path)
+        watch: int = self._inotify.add_watch(path, events)
         self._callbacks[watch] = callback
         return watch
 
     def unwatch(self, watch: int) -> None:
         if self._callbacks.pop(watch, None):
-            _libc.inotify_rm_watch(self.fd, watch)
+            with contextlib.suppress(OSError):  # the kernel drops the watch of a path that is deleted
+                self._inotify.rm_watch(watch)
 
     def dispatch(self) -> None:
         """Call back once for each path that has changed; for every path, if events were lost."""
-        data, offset, changed = os.read(self.fd, 1 << 16), 0, {}
-        while offset < len(data):
-            watch, _, _, name_length = _EVENT.unpack_from(data, offset)
-            changed[watch] = True
-            offset += _EVENT.size + name_length
-        for watch in list(self._callbacks if _OVERFLOW in changed else changed):
+        events = self._inotify.read(timeout=0)
+        lost = any(event.mask & flags.Q_OVERFLOW for event in events)
+        for watch in dict.fromkeys(self._callbacks if lost else (event.wd for event in events)):
             if callback := self._callbacks.get(watch):
                 callback()
