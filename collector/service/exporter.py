@@ -1,10 +1,13 @@
 """Serves /metrics. Any job can reach the port, so a client gets a bounded share of threads, time and CPU."""
 
 import contextlib
+import io
 import logging
 import socket
 import threading
 import time
+from http.server import BaseHTTPRequestHandler
+from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.registry import Collector
@@ -53,18 +56,12 @@ class Exporter:
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
             try:
-                status, body = self._reply(_read_request(connection))
-                head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
-                connection.settimeout(_PATIENCE_S)
-                connection.sendall(f"{head}Content-Length: {len(body)}\r\nConnection: close\r\n\r\n".encode() + body)
+                _Handler(connection, None, self)  # type: ignore[arg-type]
             finally:
                 self._room.release()
 
-    def _reply(self, request: bytes) -> tuple[str, bytes]:
-        if b"\r\n\r\n" not in request:
-            return "400 Bad Request", f"send one HTTP request of at most {_LARGEST_REQUEST} bytes\n".encode()
-        if not request.startswith((b"GET /metrics ", b"GET /metrics?")):
-            return "404 Not Found", b"there is only GET /metrics\n"
+    def page(self) -> bytes | None:
+        """None if the metrics could not be gathered."""
         with self._rendering:
             if time.monotonic() >= self._stale_at:
                 cpu_s = time.process_time()
@@ -72,16 +69,41 @@ class Exporter:
                     self._page = generate_latest(self._registry)
                 except Exception as error:
                     log.error("the metrics could not be gathered: %s", describe_fault(error))
-                    return "500 Internal Server Error", b"see the service's log\n"
+                    return None
                 self._stale_at = time.monotonic() + min(max(_FRESH_S, (time.process_time() - cpu_s) * _REST_FACTOR), 10)
-            return "200 OK", self._page
+            return self._page
 
 
-def _read_request(connection: socket.socket) -> bytes:
-    request, deadline = b"", time.monotonic() + _PATIENCE_S
-    while b"\r\n\r\n" not in request and len(request) < _LARGEST_REQUEST:
-        connection.settimeout(max(deadline - time.monotonic(), 1e-6))
-        if not (piece := connection.recv(_LARGEST_REQUEST - len(request))):
-            break
-        request += piece
-    return request
+class _Handler(BaseHTTPRequestHandler):
+    server: Any  # the Exporter
+    default_request_version = "HTTP/1.0"  # or the answer to junk would have no status line
+
+    def handle(self) -> None:
+        """The library's time-out is for each read, and it would take megabytes of headers. So it parses a copy."""
+        self._received, deadline = b"", time.monotonic() + _PATIENCE_S
+        while b"\r\n\r\n" not in self._received and (room := _LARGEST_REQUEST - len(self._received)):
+            self.connection.settimeout(max(deadline - time.monotonic(), 1e-6))
+            if not (piece := self.connection.recv(room)):
+                break
+            self._received += piece
+        self.connection.settimeout(_PATIENCE_S)
+        self.rfile.close()
+        self.rfile = io.BytesIO(self._received)
+        self.handle_one_request()
+
+    def do_GET(self) -> None:
+        if b"\r\n\r\n" not in self._received:
+            self.send_error(400, explain=f"Send one request of at most {_LARGEST_REQUEST} bytes")
+        elif self.path.partition("?")[0] != "/metrics":
+            self.send_error(404, explain="There is only /metrics")
+        elif (page := self.server.page()) is None:
+            self.send_error(500, explain="See the service's log")
+        else:
+            self.send_response(200)
+            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+            self.send_header("Content-Length", str(len(page)))
+            self.end_headers()
+            self.wfile.write(page)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Any job could fill the log."""
