@@ -91,10 +91,18 @@ def test_a_named_file_must_exist(file):
     assert load_settings({"config": "/dev/null"}).origins == {}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_files_from_other_editors(file, encoding):
-    file.write_bytes('# réglages\r\nmem = "4G"\r\n'.encode(encoding))
-    assert load_settings({}).mem == 4 * GIB
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_files_from_windows(file, encoding):
+    file.write_bytes('ipmi_user = "rené"\r\nmem = "4G"\r\n'.encode(encoding))
+    assert (load_settings({}).ipmi_user, load_settings({}).mem) == ("rené", 4 * GIB)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("key", ["config", "slurm_conf"])
+def test_other_encodings_are_refused(tmp_path, key, encoding):
+    (tmp_path / "file").write_bytes("# réglages\r\n".encode(encoding))
+    with pytest.raises(InputError, match=r"file.*; save it as UTF-8$"):
+        load_settings({key: tmp_path / "file"})
 
 
 def test_config_prints_a_file_that_sets_the_same_values(file, capsys):

@@ -25,9 +25,8 @@ def parse_records(data: bytes, release: str) -> list[AnyRecord]:
     if not data:
         raise InputError(f"it is empty, so there is no record at offset 0: {_WHAT_TO_GIVE}")
     framed = _is_framed(data)
-    encoding = json.detect_encoding(data)
-    if not framed and data[0] != 1 and data[:4096].decode(encoding, "replace").lstrip().startswith(("{", "[")):
-        return list(_parse_json(data, encoding))
+    if not framed and data[0] != 1 and data[:4096].decode("utf-8-sig", "replace").lstrip().startswith(("{", "[")):
+        return list(_parse_json(data))
     record = _parse_packed(data, release, framed)
     return [] if record is None else [record]
 
@@ -50,25 +49,28 @@ def _parse_packed(data: bytes, release: str, framed: bool) -> AcctRecord | None:
     try:
         decode(data, other)
     except DecodeError:
-        if data[0] > 1 and not framed:
-            raise InputError(f"it is neither JSON nor, from offset 0, a packed record: {_WHAT_TO_GIVE}") from fault
+        if data[0] != 1 and not framed:
+            fix = f"{_WHAT_TO_GIVE}, and save JSON as UTF-8"
+            raise InputError(f"it is neither JSON nor, from offset 0, a packed record: {fix}") from fault
         raise InputError(f"{fault}; copy or write the file again") from fault
     raise InputError(f"{fault}; it would be whole with --slurm-protocol {other}") from fault
 
 
-def _parse_json(data: bytes, encoding: str) -> Iterator[StepRecord]:
+def _parse_json(data: bytes) -> Iterator[StepRecord]:
     """One record, a list of them, or several of either in a row."""
+    if (offset := data.find(0)) >= 0:
+        raise InputError(f"the byte at offset {offset} is not text: save the file as UTF-8")
     decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
     found: list[object] = []
     try:
-        text, position = data.decode(encoding), 0
+        text, position = data.decode("utf-8-sig"), 0
         while (position := _skip_space(text, position)) < len(text):
             value, position = decoder.raw_decode(text, position)
             found += value if isinstance(value, list) else [value]
     except InputError:
         raise
     except UnicodeDecodeError as error:
-        raise InputError(f"the byte at offset {error.start} is not {encoding}: save the file as UTF-8") from error
+        raise InputError(f"the byte at offset {error.start} is not UTF-8: save the file as UTF-8") from error
     except json.JSONDecodeError as error:
         raise InputError(
             f"bad JSON at line {error.lineno}, column {error.colno}, offset {error.pos}: {error.msg}"
