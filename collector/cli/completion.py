@@ -38,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
             if action.nargs == argparse.REMAINDER:
                 vars(action).update(help="the command", complete=_JOB_COMMAND)
             elif action.metavar in _BY_METAVAR:
-                vars(action).update(complete=_BY_METAVAR[action.metavar])
+                vars(action).update(complete=_BY_METAVAR[str(action.metavar)])
             elif "|" in str(action.metavar):
                 action.choices = str(action.metavar).split("|")
     script = shtab.complete(program, args.shell)

@@ -2,6 +2,7 @@ import json
 import random
 import subprocess
 import sys
+import tracemalloc
 from contextlib import closing
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import pytest
 
 from jobacct.collector import slurm
 from jobacct.collector.cli.main import main
-from jobacct.collector.core.record import Cpu, Memory, StepRecord, Usage
+from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.record import CommandTotal, Cpu, Memory, StepRecord, Usage
+from jobacct.collector.core.slurm.files import parse_records
 from tests.support.slurm_oracle import Oracle, random_record
 
 
@@ -96,7 +99,7 @@ def test_no_record_stays_no_record(merge):
         (text(A)[:-9], "line 1, column"),
         (text(B).encode("latin-1"), "save the file as UTF-8"),
         *((text(A).encode(encoding), "as UTF-8") for encoding in ("utf-16", "utf-16-le", "utf-16-be")),
-        ("[" * 100_000, "nested too deeply"),
+        ("[" * 20_000, "nested too deeply"),
         ('{"schema": 1, "uid": ' + "9" * 5000 + "}", "too long a number"),
         ("[]", "no records"),
         ('{"id": 1, "comm": "sh"}', "not a step record"),
@@ -132,6 +135,68 @@ def test_bad_arguments(merge, options, message):
     assert status == 125
     assert message in err
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("junk", ["[]", "{}", "[[[{}]]]", '{"schema":1}', "0", "1.5", '"ab"', r'"\\",[]'])
+@pytest.mark.parametrize(
+    "place", ["[%s]", '{"schema":1,"x":[%s]}', '{"schema":1,"cpu":[%s]}', '{"schema":1,"tasks":[%s]}']
+)
+def test_dense_junk_is_refused_before_it_is_built(place, junk):
+    data = (place % ",".join([junk] * ((8 << 20) // len(junk + ",")))).encode()
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="too many for step records of its size"):
+            parse_records(data, "26.05")
+        assert tracemalloc.get_traced_memory()[1] < 2 * len(data)
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_list_is_refused_at_its_first_bad_item():
+    data = ("[" + ",".join(['{"a": 1.5, "b": "xy"}'.ljust(100)] * 50_000) + "]").encode()
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="record 1: it is not a step record"):
+            parse_records(data, "26.05")
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * len(data)
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("form", ["[%s", "[%s,", "[%s,]", "[,%s]", "[%s 1]", "[%s]]", "[%s}"])
+def test_a_broken_list_is_bad_json(form):
+    with pytest.raises(InputError, match="bad JSON at line"):
+        parse_records((form % text(A)).encode(), "26.05")
+
+
+@pytest.mark.parametrize(
+    ("data", "kind"),
+    [
+        (lambda: '{"schema":1}\n' * 5000, "records and tasks"),
+        (lambda: '{"schema":1,"tasks":[' + ",".join(["{}".ljust(50)] * 50_000) + "]}", "records and tasks"),
+        (lambda: '{"schema":1' + "".join(f',"{key:x}":0' for key in range(600_000)) + "}", "keys"),
+    ],
+)
+def test_empty_records_and_needless_keys_are_bounded_too(merge, data, kind):
+    status, _, err = merge([data()])
+    assert (status, f" {kind}, too many" in err) == (125, True)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        StepRecord(),
+        StepRecord(tasks=[Usage(0, 0, "a", 1, cpu=Cpu(0, 0, 0, 0, 0), memory=Memory(*[0] * 10))] * 50),
+        StepRecord(commands=[CommandTotal("a", 1, 0, 0, 0, 0)] * 50),
+        StepRecord(command=['\\"' + "[{:," * 20_000 + "\\", "[" * 20_000]),
+        StepRecord(command=["a"] * 200_000),
+    ],
+    ids=["bare", "tasks", "commands", "brackets", "arguments"],
+)
+def test_the_densest_real_records_need_no_allowance(monkeypatch, record):
+    monkeypatch.setattr("jobacct.collector.core.slurm.files._ALLOWANCE", 0)
+    data = json.dumps([record.to_dict()] * 3, separators=(",", ":")).encode()
+    assert parse_records(data, "26.05") == [record] * 3
 
 
 def test_as_a_filter():
