@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from jobacct.collector.cli.table import print_lines
 from jobacct.collector.config import add_options, load_settings
 from jobacct.collector.config.settings import OPTIONS, SECRETS, Settings
 from jobacct.collector.core.text import printable
@@ -23,8 +24,7 @@ def main(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({key: _as_json(settings, key) for key in OPTIONS}, indent=2))
         return 0
-    for key in OPTIONS:
-        print(printable(f"{_as_toml(settings, key):39} # {_origin(settings, key)}"))
+    print_lines(printable(f"{_as_toml(settings, key):39} # {_origin(settings, key)}") for key in OPTIONS)
     return 0
 
 

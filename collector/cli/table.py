@@ -30,17 +30,18 @@ def print_table(args: argparse.Namespace, records: Iterable[StepRecord], fields:
     """
     if args.helpformat:
         names = sorted({field.name for field in fields}, key=str.lower)
-        _print_lines(" ".join(f"{name:19}" for name in names[at : at + 4]).rstrip() for at in range(0, len(names), 4))
+        print_lines(" ".join(f"{name:19}" for name in names[at : at + 4]).rstrip() for at in range(0, len(names), 4))
         return
     columns = parse_format(",".join(args.format or [default]), fields)
     delimiter = check_delimiter(args.delimiter) if args.parsable or args.parsable2 else None
     layout = Layout(header=not args.noheader, delimiter=delimiter, trailing_delimiter=not args.parsable2)
     rest = iter(records)
     records = itertools.chain(list(itertools.islice(rest, 1)), rest)  # no header above an error
-    _print_lines(render(records, columns, FormatOptions(args.noconvert, args.units), layout))
+    print_lines(render(records, columns, FormatOptions(args.noconvert, args.units), layout))
 
 
-def _print_lines(lines: Iterable[str]) -> None:
+def print_lines(lines: Iterable[str]) -> None:
+    """What the locale cannot show is escaped."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     for line in lines:
         print(line.encode(encoding, "backslashreplace").decode(encoding))

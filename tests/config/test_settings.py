@@ -2,6 +2,7 @@ import argparse
 import json
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -162,3 +163,9 @@ print(load.load_settings({{}}).grace)"""
 def test_a_history_size_that_was_meant_as_mib_is_refused(size):
     with pytest.raises(InputError, match="a bare number is bytes here"):
         load_settings({"history_max_bytes": size})
+
+
+def test_config_prints_what_the_locale_cannot_show(file, monkeypatch):
+    file.write_bytes('ipmi_user = "Jos\u00e9"'.encode())
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert rb'"Jos\xe9"' in subprocess.check_output([sys.executable, "-m", "jobacct.collector", "config"])
