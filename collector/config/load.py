@@ -1,22 +1,39 @@
-"""Lays the sources of settings over one another."""
+"""Offers settings as flags, and lays the sources of settings over one another."""
 
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from jobacct.collector.config import values
-from jobacct.collector.config.settings import OPTIONS, Settings, flag_name
+from jobacct.collector.config.settings import OPTIONS, SECRETS, Assignment, Settings, flag_name
 from jobacct.collector.core.errors import InputError
 
+if TYPE_CHECKING:
+    import argparse
+
 SYSTEM_FILE = "/etc/jobacct/jobacct.toml"
+_SHORT = {"quiet": ["-q"]}
 
 
-class Assignment(NamedTuple):
-    """A value not yet parsed, and where it stands."""
+def add_options(parser: "argparse._ActionsContainer", *keys: str) -> None:
+    """Add the flags of these settings, then --config and --slurm-conf. Call it once a parser.
 
-    key: str
-    value: object
-    origin: str
+    Values stay text and default to None, so that `load_settings(vars(args))` can tell what was given.
+    """
+    from argparse import BooleanOptionalAction
+
+    for key in (*keys, "slurm_conf"):
+        if key in SECRETS:
+            raise ValueError(f"{key} cannot be a flag: every user can read a command line")
+        option = OPTIONS[key]
+        names = [*_SHORT.get(key, ()), flag_name(key)]
+        if option.metavar:
+            shown = f"{option.default:g}" if isinstance(option.default, float) else option.default
+            default = f" (default: {shown})" if isinstance(shown, str) else ""
+            parser.add_argument(*names, metavar=option.metavar, help=option.help + default)
+        else:
+            parser.add_argument(*names, action=BooleanOptionalAction, help=option.help)
+    parser.add_argument("--config", metavar="FILE", help="read this TOML file in place of /etc/jobacct/jobacct.toml")
 
 
 def load_settings(flags: Mapping[str, object]) -> Settings:

@@ -13,6 +13,14 @@ class Option(NamedTuple):
     help: str
 
 
+class Assignment(NamedTuple):
+    """A value not yet parsed, and where it stands."""
+
+    key: str
+    value: object
+    origin: str
+
+
 def _option(parse: v.Parser, default: object, metavar: str, help: str) -> Any:
     return Option(parse, default, metavar, help)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jobacct.collector.config import values
-from jobacct.collector.config.load import Assignment
+from jobacct.collector.config.settings import Assignment
 from jobacct.collector.config.text_file import read_text
 from jobacct.collector.core.errors import InputError
 

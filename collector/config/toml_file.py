@@ -4,8 +4,7 @@ import os
 import tomllib
 
 from jobacct.collector.config import values
-from jobacct.collector.config.load import Assignment
-from jobacct.collector.config.settings import OPTIONS
+from jobacct.collector.config.settings import OPTIONS, Assignment
 from jobacct.collector.config.text_file import read_text
 from jobacct.collector.core.errors import InputError
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import cast
 
+from jobacct.collector.core.commands import OTHER_COMMANDS, add_process
 from jobacct.collector.core.record import CommandTotal, Process, StepRecord
 from jobacct.collector.core.text import format_seconds
 from jobacct.collector.history.details import Details, Fold
-from jobacct.collector.trackers.table import OTHER_COMMANDS, add_process
 
 
 def add_cost(total: CommandTotal, item: Process | Fold | CommandTotal) -> None:

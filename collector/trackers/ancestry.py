@@ -1,9 +1,10 @@
 """Figures for a task that has no cgroup to itself, from the processes that descend from it."""
 
+from jobacct.collector.core.commands import add_process
 from jobacct.collector.core.record import CommandTotal
 from jobacct.collector.host import procfs
 from jobacct.collector.trackers.base import Figures, Living
-from jobacct.collector.trackers.table import ProcessTable, Scope, add_process
+from jobacct.collector.trackers.table import ProcessTable, Scope
 
 
 def assign_family(table: ProcessTable, task: Scope) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 from itertools import islice
 
 from jobacct.cgroup.group import Cgroup
+from jobacct.collector.core.commands import OTHER_COMMANDS, add_process
 from jobacct.collector.core.record import CommandTotal, Exit, Process
 
-OTHER_COMMANDS = "(other)"
 _MOST_COMMANDS = 1000
 _MOST_ANCESTORS = 12
 _MOST_WAITING = 4096
@@ -154,15 +154,3 @@ class ProcessTable:
             CommandTotal(t.comm, t.count, t.cpu_s and round(t.cpu_s, 6), t.peak_rss_bytes, t.read_bytes, t.write_bytes)
             for t in ranked
         ]
-
-
-def add_process(total: CommandTotal, process: Process) -> None:
-    total.count += 1
-    if process.cpu_s is not None:
-        total.cpu_s = (total.cpu_s or 0) + process.cpu_s
-    if process.peak_rss_bytes is not None and process.peak_rss_bytes > (total.peak_rss_bytes or 0):
-        total.peak_rss_bytes = process.peak_rss_bytes
-    if process.read_bytes is not None:
-        total.read_bytes = (total.read_bytes or 0) + process.read_bytes
-    if process.write_bytes is not None:
-        total.write_bytes = (total.write_bytes or 0) + process.write_bytes

@@ -1,9 +1,12 @@
 """The docs and the folders say what the code does."""
 
 import ast
+import graphlib
 import re
 from dataclasses import fields, is_dataclass
 from pathlib import Path
+
+import pytest
 
 import jobacct.collector
 from jobacct.collector.core import record
@@ -11,12 +14,43 @@ from jobacct.collector.core import record
 ROOT = Path(__file__).parents[2]
 # A folder may import only those before it.
 LAYERS = "cgroup bpf core host config trackers energy profiles history step launch reports compare service cli"
+SOURCES = [path for top in ("cgroup", "bpf", "collector") for path in (ROOT / top).rglob("*.py")]
+
+
+def module_name(path):
+    return ".".join(("jobacct", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(".__init__")
+
+
+def imports_by_module():
+    """Imports inside functions and those for the type checker count too."""
+    graph = {module_name(path): set() for path in SOURCES}
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                graph[module_name(path)].update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                graph[module_name(path)].update(name if name in graph else node.module for name in names)
+    return graph
+
+
+def test_no_modules_import_one_another():
+    try:
+        graphlib.TopologicalSorter(imports_by_module()).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_reports_need_no_tracker():
+    reports = {name: found for name, found in imports_by_module().items() if ".reports." in name}
+    assert reports
+    assert [name for name, found in reports.items() if any(".trackers" in one for one in found)] == []
 
 
 def test_imports_run_one_way():
     order = LAYERS.split()
-    sources = [path for top in ("cgroup", "bpf", "collector") for path in (ROOT / top).rglob("*.py")]
-    for path in sources:
+    for path in SOURCES:
         parts = [part for part in path.relative_to(ROOT).parts[:-1] if part != "collector"]
         modules = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
         for module in modules if parts else ():
