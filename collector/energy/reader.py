@@ -7,11 +7,11 @@ import pickle
 import select
 import signal
 import subprocess
-import sys
 import time
-from typing import IO, Any, cast
+from typing import Any
 
 from jobacct.collector.config import Settings
+from jobacct.collector.host.child import Child
 
 _LONGEST_PAUSE_S = 30.0
 _FAREWELL_S = 1.0
@@ -22,51 +22,39 @@ class Reader:
 
     def __init__(self, name: str, settings: Settings) -> None:
         self._name, self._settings = name, settings
-        self._process: subprocess.Popen[bytes] | None = None
-        self._ending = False
+        self._process: Child | None = None
         self._first = True
         self._received = b""
-        self._asked_at = -1e9
+        self._tried_at = -1e9  # when the last query began or, if it failed, ended
         self._allowed_s: float | None = None  # None: no query is in flight
         self._failures = 0
-        self._failed_at = 0.0
 
     def next_query_at(self, interval: float) -> float:
         """The pause doubles while the sensor cannot be reached: a BMC locks out an account that keeps failing."""
-        if self._failures:
-            return self._failed_at + max(interval, min(interval * 2.0 ** min(self._failures - 1, 16), _LONGEST_PAUSE_S))
-        return self._asked_at + interval
+        pause = min(interval * 2.0 ** min(self._failures - 1, 16), _LONGEST_PAUSE_S)
+        return self._tried_at + max(interval, pause)
 
     @property
     def busy(self) -> bool:
         return self._allowed_s is not None
 
     def ask(self, memo: list[str] | None) -> None:
-        self._asked_at = time.monotonic()
-        if self._ending and not self._reap(0):
-            self._failed_at = self._asked_at
-            return  # it is stuck in the kernel, and a second one would be too
+        self._tried_at = time.monotonic()
         request = b"?"
-        if self._process is None:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.reader_main"],  # -P: never import from the job's folder
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                bufsize=0,
-                cwd="/",
-                start_new_session=True,
-            )
+        if self._process is None or self._process.stdin.closed:
+            if self._process and self._process.poll() is None:
+                return  # it is stuck in the kernel, and a second one would be too
+            self._process = Child(["-m", f"{__package__}.reader_main"])
             self._first, self._received = True, b""
             request = pickle.dumps((self._name, self._settings, memo)) + request
         self._allowed_s = self._settings.energy_start_timeout if self._first else self._settings.energy_timeout
         with contextlib.suppress(BrokenPipeError):  # `collect` will find it gone
-            cast(IO[bytes], self._process.stdin).write(request)
+            self._process.stdin.write(request)
 
     def collect(self, wait_s: float, wake: int | None = None) -> dict[str, Any] | None:
         """The answer to `ask` (see reader_main.py), or None after `wait_s` or once `wake` is readable."""
-        assert self._process and self._process.stdout and self._allowed_s is not None
-        pipe, deadline = self._process.stdout.fileno(), self._asked_at + self._allowed_s
+        assert self._process and self._allowed_s is not None
+        pipe, deadline = self._process.stdout.fileno(), self._tried_at + self._allowed_s
         poll = select.poll()
         for descriptor in (pipe, *([] if wake is None else [wake])):
             poll.register(descriptor, select.POLLIN)
@@ -80,23 +68,21 @@ class Reader:
         if not self._received.endswith(b"\n"):
             return None
         reply, self._received = json.loads(self._received), b""
-        return self._answered(reply | {"took_s": 0.0 if self._first else time.monotonic() - self._asked_at})
+        return self._answered(reply | {"took_s": 0.0 if self._first else time.monotonic() - self._tried_at})
 
     def _answered(self, reply: dict[str, Any]) -> dict[str, Any]:
         self._allowed_s, self._first = None, False
         self._failures = self._failures + 1 if reply.get("broken") else 0
         if self._failures:
-            self._failed_at = time.monotonic()
+            self._tried_at = time.monotonic()
             self.close()
         return reply
 
     def close(self) -> None:
         """Let it log out, if it still can, and then make sure that it is gone."""
         self._allowed_s = None
-        if self._process and not self._ending:
-            self._ending = True
-            cast(IO[bytes], self._process.stdin).close()
-            cast(IO[bytes], self._process.stdout).close()
+        if self._process and not self._process.stdin.closed:
+            self._process.close()
             deadline = time.monotonic() + _FAREWELL_S
             # Until it is reaped its pid, which is the group's id, cannot be reused.
             with contextlib.suppress(ChildProcessError, ProcessLookupError):
@@ -104,11 +90,5 @@ class Reader:
                 while not os.waitid(os.P_PID, self._process.pid, flags) and time.monotonic() < deadline:
                     time.sleep(0.01)
                 os.killpg(self._process.pid, signal.SIGKILL)
-            self._reap(0.2)
-
-    def _reap(self, wait_s: float) -> bool:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            if self._process:
-                self._process.wait(wait_s)
-            self._process, self._ending = None, False
-        return not self._ending
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.2)

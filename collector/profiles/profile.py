@@ -45,54 +45,54 @@ class _Profile(Observer):
     def __init__(self, path: str, lines: _Lines, header: str) -> None:
         self._output = OutputFile(path)
         self._lines, self._header = lines, header
-        self._outlet: WriterProcess | None = None
+        self._writer: WriterProcess | None = None
 
     def started(self, record: StepRecord) -> None:
         self._series = Series(record)
         with self._naming_the_file():
-            self._outlet = self._open_outlet(self._output.stream.fileno(), record)
+            self._writer = self._open_writer(self._output.stream.fileno(), record)
         self._output.commit(self._header.encode())
 
-    def _open_outlet(self, file: int, _record: StepRecord) -> WriterProcess:
+    def _open_writer(self, file: int, _record: StepRecord) -> WriterProcess:
         return WriterProcess(["-I", "-S", os.path.join(os.path.dirname(__file__), "text_main.py")], file)
 
     def sampled(self, record: StepRecord) -> None:
-        if self._outlet:
+        if self._writer:
             unix_s = time.time()
             if record.start_unix_s is not None and record.elapsed_s is not None:  # immune to steps of the clock
                 unix_s = record.start_unix_s + record.elapsed_s + (record.suspended_s or 0)
             with self._naming_the_file():
-                self._outlet.write(self._lines(record, self._series.rows(record, unix_s)).encode())
+                self._writer.write(self._lines(record, self._series.rows(record, unix_s)).encode())
 
     def finished(self, record: StepRecord) -> None:
         self.sampled(record)
-        outlet, self._outlet = self._outlet, None
-        if outlet:
+        writer, self._writer = self._writer, None
+        if writer:
             with self._naming_the_file():
-                outlet.finish()
+                writer.finish()
 
     @contextlib.contextmanager
     def _naming_the_file(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            if self._outlet:
-                self._outlet.close()
-                self._outlet = None
+            if self._writer:
+                self._writer.close()
+                self._writer = None
             raise JobacctError(f"the profile {self._output.path!r} ends early: {error.strerror}") from error
 
     def close(self) -> None:
         self._output.close()
-        outlet, self._outlet = self._outlet, None
-        if outlet:
+        writer, self._writer = self._writer, None
+        if writer:
             with contextlib.suppress(OSError):
-                outlet.finish()
+                writer.finish()
 
 
 class _Hdf5Profile(_Profile):
-    def _open_outlet(self, file: int, record: StepRecord) -> WriterProcess:
+    def _open_writer(self, file: int, record: StepRecord) -> WriterProcess:
         with open(f"/proc/self/fd/{file}", "r+b") as both_ways:  # the library reads too
-            outlet = WriterProcess(["-P", "-m", f"{__package__}.hdf5_main"], both_ways.fileno())
+            writer = WriterProcess(["-m", f"{__package__}.hdf5_main"], both_ways.fileno())
         tasks = max(len(record.tasks), 1)
         attributes = {
             "Node Index": record.tasks[0].node_id if record.tasks else 0,
@@ -101,5 +101,5 @@ class _Hdf5Profile(_Profile):
             "CPUs per Task": max(round((record.limits.cpus or 0) / tasks), 1),
             "Start Time": time.ctime(record.start_unix_s),
         }
-        outlet.write(json.dumps(attributes).encode() + b"\n")
-        return outlet
+        writer.write(json.dumps(attributes).encode() + b"\n")
+        return writer

@@ -1,7 +1,6 @@
 """The way to a profile's file. The thread that samples also enforces limits, so it must never wait for a disk.
 
-A process does the writing. A thread would not do: one that is stuck in the kernel keeps the collector from exiting,
-and what it had yet to write would die with a killed collector.
+A process does the writing, so that what it has yet to write does not die with a killed collector.
 """
 
 import contextlib
@@ -11,17 +10,18 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Sequence
-from typing import IO, cast
+
+from jobacct.collector.host.child import Child
 
 MOST_BACKLOG = 8 << 20
 PIPE_BYTES = 1 << 20
 PATIENCE_S = 30.0
 # Closing the pipe is not enough, since a child that the launcher forked may have it open too.
 _END = b"\0\n"
+_TOO_SLOW = "its file system or its reader does not keep up"
 
 
 class WriterProcess:
@@ -32,26 +32,10 @@ class WriterProcess:
 
     def __init__(self, program: Sequence[str], file: int) -> None:
         """`program` is Python's arguments, to which the number of `file` is added. That stays the caller's."""
-        # A batch system signals every process of a job, and the collector then still has rows to write.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            self._writer = subprocess.Popen(
-                [sys.executable, *program, str(file)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                bufsize=0,
-                pass_fds=[file],
-                cwd="/",
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,
-            )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._input, self._output = cast(IO[bytes], self._writer.stdin), cast(IO[bytes], self._writer.stdout)
+        self._writer = Child([*program, str(file)], [file], OPENBLAS_NUM_THREADS="1")
         with contextlib.suppress(OSError):  # what is in the pipe outlives a killed collector, and the backlog does not
-            fcntl.fcntl(self._input, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
-        for pipe in (self._input, self._output):
+            fcntl.fcntl(self._writer.stdin, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+        for pipe in (self._writer.stdin, self._writer.stdout):
             os.set_blocking(pipe.fileno(), False)
         self._backlog = bytearray()
         self._lock = threading.Lock()
@@ -63,7 +47,7 @@ class WriterProcess:
             raise self._failure() or OSError(errno.EPIPE, "its writer died")
         with self._lock:
             if len(self._backlog) > MOST_BACKLOG:
-                raise _too_slow()
+                raise OSError(errno.ENOBUFS, _TOO_SLOW)
             self._backlog += data
             if self._push() and not self._pump:  # or the rest would wait for the next sample
                 pump = threading.Thread(target=self._drain, name="jobacct-profile", daemon=True)
@@ -74,7 +58,7 @@ class WriterProcess:
         """Under the lock. True if some is left."""
         try:
             while self._backlog:
-                del self._backlog[: os.write(self._input.fileno(), self._backlog)]
+                del self._backlog[: os.write(self._writer.stdin.fileno(), self._backlog)]
         except BlockingIOError:
             pass
         except BrokenPipeError:  # the writer's status will say why
@@ -89,7 +73,7 @@ class WriterProcess:
                 if not self._push():
                     self._pump = None
                     return
-                room.register(self._input, select.POLLOUT)
+                room.register(self._writer.stdin, select.POLLOUT)
             room.poll(1000)
 
     def finish(self) -> None:
@@ -103,20 +87,15 @@ class WriterProcess:
             if failure := self._failure():
                 raise failure
         except subprocess.TimeoutExpired:
-            raise _too_slow() from None
+            raise OSError(errno.ENOBUFS, _TOO_SLOW) from None
         finally:
             self.close()
 
     def _failure(self) -> OSError | None:
-        complaint = (self._output.read(4096) or b"").decode(errors="replace").strip()
+        complaint = (self._writer.stdout.read(4096) or b"").decode(errors="replace").strip()
         return OSError(errno.EIO, complaint or "its writer died") if complaint or self._writer.returncode else None
 
     def close(self) -> None:
         with self._lock:
             self._backlog.clear()
-            self._input.close()
-        self._output.close()
-
-
-def _too_slow() -> OSError:
-    return OSError(errno.ENOBUFS, "its file system or its reader does not keep up")
+            self._writer.close()

@@ -18,10 +18,10 @@ def sysfs(tmp_path, monkeypatch, state_dir):
 
 @pytest.fixture
 def patient(monkeypatch):
-    """However this process is held up, it makes no gap and loses no lease. test_ledger.py tests the true limits."""
+    """However this process is held up, it makes no gap and loses no lease. test_attribution.py has the true limits."""
     for name in (
-        "ledger._BRIDGE_S",
-        "ledger._HOLD_S",
+        "attribution._BRIDGE_S",
+        "attribution._HOLD_S",
         "sampler._SLOW_LEASE_S",
         "shared._PATIENCE_S",
         "shared._LONGEST_WAIT_S",
