@@ -30,7 +30,9 @@ class BccLoader:
         folders = [chosen] if chosen else [f"/lib/modules/{release}/{name}" for name in ("source", "build")]
         self._headers = [Path(folder) for folder in folders if os.path.isdir(folder)]
         if not self._headers and not os.path.exists(_BUILT_IN_HEADERS):
-            raise BpfError(f"this kernel's headers are missing; install linux-headers-{release} (kernel-devel on RHEL)")
+            raise BpfError(
+                "this kernel's headers are missing", f"install linux-headers-{release} (kernel-devel on RHEL)"
+            )
 
     def build_name(self) -> str:
         return f"bcc-{zlib.crc32(b''.join((_FOLDER / name).read_bytes() for name in _SOURCES)):08x}"
@@ -39,7 +41,7 @@ class BccLoader:
         for python in _PYTHONS:
             if os.path.exists(python) and (fds := self._load_with(python)):
                 return fds
-        raise BpfError("BCC is not installed; install python3-bpfcc (python3-bcc on RHEL), not PyPI's bcc")
+        raise BpfError("BCC is not installed", "install python3-bpfcc (python3-bcc on RHEL), not PyPI's bcc")
 
     def _start_time_field(self) -> str:
         """cf25e24db61c "time: Rename tsk->real_start_time to ->start_boottime" (5.5), which RHEL 8 lacks."""
@@ -84,4 +86,4 @@ class BccLoader:
             os.close(fd)
         first_error = re.search(r"error: (.*)", log)
         cause = first_error[1] if first_error else rest if verdict == "error" else "it gave no answer"
-        raise BpfError(f"BCC could not build the programs ({cause.replace(';', ',')}); JOBACCT_BPF_LOG=1 shows why")
+        raise BpfError(f"BCC could not build the programs ({cause})", "JOBACCT_BPF_LOG=1 shows why")

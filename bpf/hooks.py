@@ -118,7 +118,7 @@ class Hooks:
         if not handles:
             self._lib.bpf_map_delete_elem(fd, key)
         elif len(handles) > self._lib.WATCHES_PER_CGROUP:
-            raise BpfError(f"{len(handles) - 1} collectors already watch this cgroup; end one of them")
+            raise BpfError(f"{len(handles) - 1} collectors already watch this cgroup", "end one of them")
         else:
             check(self._lib.bpf_map_update_elem(fd, key, ffi.new("struct watchers *", [handles]), 0), "watch a cgroup")
 

@@ -12,7 +12,11 @@ ffi: Any = _ffi.ffi
 
 
 class BpfError(Exception):
-    """BPF cannot be used here. The message says why, and how to get it."""
+    """BPF cannot be used here."""
+
+    def __init__(self, cause: str, fix: str | None = None) -> None:
+        super().__init__(f"{cause}; {fix}" if fix else cause)
+        self.cause, self.fix = cause, fix
 
 
 @functools.cache
@@ -26,7 +30,7 @@ def library() -> Any:
         if not os.environ.get("JOBACCT_BPF_LOG"):  # libbpf writes to stderr, which is the job's
             lib.libbpf_set_print(ffi.NULL)
         return lib
-    raise BpfError("libbpf 0.7 or later is not installed; install the package libbpf1 (libbpf on RHEL)")
+    raise BpfError("libbpf 0.7 or later is not installed", "install the package libbpf1 (libbpf on RHEL)")
 
 
 def check(result: int, action: str) -> int:

@@ -30,7 +30,7 @@ class Loader(Protocol):
 class LibbpfLoader:
     def __init__(self) -> None:
         if not os.path.exists(_KERNEL_TYPES):
-            raise BpfError(f"this kernel has no BTF ({_KERNEL_TYPES}); use one built with CONFIG_DEBUG_INFO_BTF")
+            raise BpfError(f"this kernel has no BTF ({_KERNEL_TYPES})", "use one built with CONFIG_DEBUG_INFO_BTF")
         with open(_OBJECT, "rb") as file:
             self._code = file.read()
 
@@ -65,7 +65,7 @@ class LibbpfLoader:
                 for name in _OPTIONAL:
                     lib.bpf_program__set_autoload(program(name), name in chosen)
                 if lib.bpf_object__load(opened) < 0:
-                    raise BpfError(_explain_refusal(ffi.errno))
+                    raise _refusal(ffi.errno)
                 for name in ("watches", "cgroups", "rings"):
                     fds[f"map:{name}"] = os.dup(
                         lib.bpf_map__fd(lib.bpf_object__find_map_by_name(opened, name.encode()))
@@ -91,7 +91,10 @@ def close_all(fds: dict[str, int]) -> None:
         os.close(fds.popitem()[1])
 
 
-def _explain_refusal(number: int) -> str:
+def _refusal(number: int) -> BpfError:
     if number == errno.EPERM:
-        return "the kernel does not let this process load BPF; run as root, outside a user namespace or seccomp filter"
-    return f"the kernel refused the BPF programs ({os.strerror(number)}); JOBACCT_BPF_LOG=1 shows its reasons"
+        fix = "run as root, outside a user namespace or seccomp filter"
+        return BpfError("the kernel does not let this process load BPF", fix)
+    return BpfError(
+        f"the kernel refused the BPF programs ({os.strerror(number)})", "JOBACCT_BPF_LOG=1 shows its reasons"
+    )

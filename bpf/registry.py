@@ -86,5 +86,5 @@ def _open(build_name: str) -> int:
             os.mkdir(folder, 0o700)
         info = os.lstat(folder)
         if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.geteuid() or info.st_mode & 0o077:
-            raise BpfError(f"{folder} must be a folder for root alone; remove it")
+            raise BpfError(f"{folder} must be a folder for root alone", "remove it")
     return os.open(os.path.join(FOLDER, build_name), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

@@ -9,7 +9,11 @@ _ABSENT = (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP, errno.EACCES)
 
 
 class CgroupError(Exception):
-    """A cgroup cannot be found, made or changed. The message names the cause and the fix."""
+    """A cgroup cannot be found, made or changed."""
+
+    def __init__(self, cause: str, fix: str | None = None) -> None:
+        super().__init__(f"{cause}; {fix}" if fix else cause)
+        self.cause, self.fix = cause, fix
 
 
 class Cgroup:

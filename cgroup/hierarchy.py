@@ -39,7 +39,7 @@ def cgroup_name(membership: str) -> str:
     for line in membership.split("\n"):
         if line.startswith("0::"):
             return line[3:].removesuffix(" (deleted)")
-    raise CgroupError("cgroup v2 is not mounted; boot with systemd.unified_cgroup_hierarchy=1")
+    raise CgroupError("cgroup v2 is not mounted", "boot with systemd.unified_cgroup_hierarchy=1")
 
 
 def choose_hierarchy(mountinfo: str, membership: str) -> Hierarchy:
@@ -53,13 +53,13 @@ def choose_hierarchy(mountinfo: str, membership: str) -> Hierarchy:
     mounts = [Hierarchy(point, root, hybrid) for point, (root, kind) in visible.items() if kind == "cgroup2"]
     if not mounts:
         found = "this host has only cgroup v1" if hybrid else "no cgroup2 file system is mounted"
-        raise CgroupError(f"{found}; mount cgroup2, or boot with systemd.unified_cgroup_hierarchy=1")
+        raise CgroupError(found, "mount cgroup2, or boot with systemd.unified_cgroup_hierarchy=1")
     own = cgroup_name(membership)
     reaching = [mount for mount in mounts if mount.folder(own)]
     if not reaching:
         raise CgroupError(
-            f"the cgroup2 mount at {mounts[0].mount_point} does not reach our cgroup {own}; "
-            "mount cgroup2 again inside this cgroup namespace"
+            f"the cgroup2 mount at {mounts[0].mount_point} does not reach our cgroup {own}",
+            "mount cgroup2 again inside this cgroup namespace",
         )
     return min(reaching, key=lambda mount: len(mount.root))
 

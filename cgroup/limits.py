@@ -9,12 +9,12 @@ _CPU_PERIOD_USEC = 100_000
 def _set(container: OwnCgroup, name: str, value: object, option: str) -> None:
     if not container.has(name):
         raise CgroupError(
-            f"{option} cannot be enforced: the cgroup has no {name}; drop the option, or see 'jobacct doctor'"
+            f"{option} cannot be enforced: the cgroup has no {name}", "drop the option, or see 'jobacct doctor'"
         )
     try:
         container.write(name, value)
     except OSError as error:
-        raise CgroupError(f"the kernel refused {option} ({name} = {value}): {error.strerror}; change it") from error
+        raise CgroupError(f"the kernel refused {option} ({name} = {value}): {error.strerror}", "change it") from error
 
 
 def limit_memory(container: OwnCgroup, size: int | None) -> None:

@@ -44,7 +44,7 @@ def make_step(hierarchy: Hierarchy, job: str, step: str, about_to_make: Callable
             _tidy(path)
             hint = "run as root, or in a delegated cgroup" if error.errno in (errno.EACCES, errno.EPERM) else "free one"
             hint = "mount cgroup2 writable" if error.errno == errno.EROFS else hint
-            raise CgroupError(f"cannot make a cgroup in {own}: {error.strerror}; {hint}") from error
+            raise CgroupError(f"cannot make a cgroup in {own}: {error.strerror}", hint) from error
 
 
 def remove_parents(step_path: str) -> None:

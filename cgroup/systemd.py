@@ -58,7 +58,7 @@ def enter_scope(hierarchy: Hierarchy, folder: str) -> str:
     deadline = time.monotonic() + _PATIENCE_S
     while not (scope := hierarchy.folder_of() or "").endswith(name):
         if time.monotonic() > deadline:
-            raise CgroupError(f"systemd did not start {name}; see its journal")
+            raise CgroupError(f"systemd did not start {name}", "see its journal")
         time.sleep(0.001)
     return scope
 

@@ -47,7 +47,6 @@ def _try(choice: Choice, settings: Settings) -> str:
         reader.ask(None)
         reply = reader.collect(_PATIENCE_S) or {"error": f"the sensor gave no answer in {_PATIENCE_S:g} s"}
     if "error" in reply:
-        fix = reply.get("fix", fix)
-        raise NoSensorError(reply["error"].removesuffix(f"; {fix}"), fix)
+        raise NoSensorError(reply.get("cause", reply["error"]), reply.get("fix", fix))
     reading = f"{reply['watts']:g} W" if "watts" in reply else "an energy counter"
     return f"{reply['detail']}: {reading}".removeprefix(": ")

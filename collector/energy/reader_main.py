@@ -52,7 +52,7 @@ def _serve(name: str, settings: Settings, memo: list[str] | None, wanted: "queue
         except Exception as error:
             reply = {"error": _describe(error, settings), "broken": not isinstance(error, BadReadingError)}
             if isinstance(error, NoSensorError):
-                reply["fix"] = error.fix
+                reply |= {"cause": error.cause[:300], "fix": error.fix}
         with contextlib.suppress(OSError):
             os.write(output, json.dumps(reply).encode() + b"\n")
     if source:

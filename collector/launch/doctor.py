@@ -50,7 +50,7 @@ def check_host(settings: Settings) -> Iterator[Check]:
     try:
         cgroups = StepCgroups.make(new_job_id(), "doctor", lambda path: None)
     except CgroupError as error:
-        yield Check("cgroup", False, *_split(error))
+        yield Check("cgroup", False, error.cause, error.fix)
         yield from _trackers(None, settings)
     else:
         try:
@@ -64,12 +64,7 @@ def check_host(settings: Settings) -> Iterator[Check]:
     try:
         yield Check("history", True, make_own_dir(state_dir()))
     except UnavailableError as error:
-        yield Check("history", False, *_split(error))
-
-
-def _split(error: Exception) -> tuple[str, str | None]:
-    cause, _, fix = str(error).partition("; ")
-    return cause, fix or None
+        yield Check("history", False, error.cause, error.fix)
 
 
 def _cgroup(cgroups: StepCgroups) -> Iterator[Check]:
@@ -93,7 +88,7 @@ def _trackers(cgroup: Cgroup | None, settings: Settings) -> Iterator[Check]:
         try:
             tracker = open_named(name, Setup(step, ProcessTable(lambda batch: None), settings, 1 << 16))
         except UnavailableError as error:
-            yield Check(f"tracker {name}", False, *_split(error))
+            yield Check(f"tracker {name}", False, error.cause, error.fix)
             continue
         with contextlib.closing(tracker):
             chosen = peak is None and settings.tracker in ("auto", name)

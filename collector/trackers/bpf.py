@@ -33,7 +33,9 @@ _SHMEM_ERROR_PAGES = _CPUS * 256  # the same for the node's Shmem
 def _translated() -> Iterator[None]:
     try:
         yield
-    except (BpfError, TimeoutError) as error:
+    except BpfError as error:
+        raise UnavailableError(error.cause, error.fix) from error
+    except TimeoutError as error:
         raise UnavailableError(str(error)) from error
 
 

@@ -124,7 +124,9 @@ class Listener:
         for name, initial in _INITIAL_NAMESPACES.items():
             with contextlib.suppress(FileNotFoundError):
                 if os.stat(f"/proc/self/ns/{name}").st_ino != initial:
-                    raise UnavailableError(f"it works only in the initial {name} namespace; run outside the container")
+                    raise UnavailableError(
+                        f"it works only in the initial {name} namespace", "run outside the container"
+                    )
         self._early: dict[int, list[bytes]] = {}  # records that we passed while looking for another, by thread
         self._family = 0
         with contextlib.ExitStack() as undo:
@@ -141,7 +143,7 @@ class Listener:
                 _answer(self._records, netlink.NLMSG_ERROR)
             except OSError as error:
                 hint = "run as root, in the initial network namespace"
-                raise UnavailableError(f"cannot listen to {what}: {error.strerror}; {hint}") from error
+                raise UnavailableError(f"cannot listen to {what}: {error.strerror}", hint) from error
             undo.pop_all()
 
     def _control_events(self, action: int) -> None:

@@ -40,5 +40,7 @@ def test_finds_our_folder(mounts, own, folder, hybrid):
     ],
 )
 def test_refusals_name_what_is_missing(mounts, own, message):
-    with pytest.raises(CgroupError, match=message):
+    with pytest.raises(CgroupError, match=message) as refusal:
         choose_hierarchy(mounts, f"0::{own}\n")
+    assert refusal.value.fix.startswith("mount cgroup2")
+    assert str(refusal.value) == f"{refusal.value.cause}; {refusal.value.fix}"

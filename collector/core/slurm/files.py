@@ -58,8 +58,8 @@ def _parse_packed(data: bytes, release: str, framed: bool) -> AcctRecord | None:
         if data[0] != 1 and not framed:
             fix = f"{_WHAT_TO_GIVE}, and save JSON as UTF-8"
             raise InputError(f"it is neither JSON nor, from offset 0, a packed record: {fix}") from fault
-        raise InputError(f"{fault}; copy or write the file again") from fault
-    raise InputError(f"{fault}; it would be whole with --slurm-protocol {other}") from fault
+        raise InputError(fault.cause, "copy or write the file again") from fault
+    raise InputError(fault.cause, f"it would be whole with --slurm-protocol {other}") from fault
 
 
 def _parse_json(data: bytes) -> list[AnyRecord]:

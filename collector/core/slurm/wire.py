@@ -21,11 +21,11 @@ class DecodeError(InputError):
     """Bytes that are truncated, oversized or inconsistent. `offset` is where the fault begins."""
 
     def __init__(self, offset: int, problem: str) -> None:
-        Exception.__init__(self, offset, problem)
-        self.offset = offset
+        super().__init__(f"bad Slurm record at offset {offset}: {problem}")
+        self.offset, self.args = offset, (offset, problem)  # pickle makes a copy from `args`
 
     def __str__(self) -> str:
-        return "bad Slurm record at offset {}: {}".format(*self.args)
+        return self.cause
 
 
 def parse_release(value: str | int, oldest: str = "20.11") -> str:

@@ -90,6 +90,7 @@ def test_refusals_name_the_offset_and_allocate_little(data, offset, problem):
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
+    assert (refusal.value.cause, refusal.value.fix) == (str(refusal.value), None)
     assert refusal.value.offset == pickle.loads(pickle.dumps(refusal.value)).offset == offset
 
 
