@@ -30,7 +30,7 @@ class Cause(Part):
 
 
 @dataclass(slots=True)
-class Figure(Part):
+class ComparedFigure(Part):
     kernel: float | None = None
     kernel_source: Source | None = None
     polling: float | None = None
@@ -43,7 +43,7 @@ class Comparison(Part):
     schema: int = 1
     poll_interval_s: float = 0
     polls: int = 0
-    figures: dict[str, Figure] = field(default_factory=dict)
+    figures: dict[str, ComparedFigure] = field(default_factory=dict)
     record: StepRecord = field(default_factory=StepRecord)
 
 
@@ -73,7 +73,7 @@ def compare(
     for key in LABELS:
         part, _, name = key.partition(".")
         kernel, source = getattr(getattr(record, part), name), record.quality.sources.get(key)
-        figure = comparison.figures[key] = Figure(kernel, source, witness.figures.get(key), waited.get(key))
+        figure = comparison.figures[key] = ComparedFigure(kernel, source, witness.figures.get(key), waited.get(key))
         if kernel is None:
             continue
         if figure.polling is None:
@@ -90,7 +90,7 @@ def _processes(count: int) -> str:
     return f"{count:,} process" + "es" * (count != 1)
 
 
-def _polling_causes(key: str, figure: Figure, witness: PollingWitness) -> Iterator[Cause]:
+def _polling_causes(key: str, figure: ComparedFigure, witness: PollingWitness) -> Iterator[Cause]:
     assert figure.kernel is not None and figure.polling is not None
     missed = witness.never_seen
     unseen = f"never saw {_processes(missed.count)}, which lived between polls or had lost their parents"
@@ -114,7 +114,7 @@ def _polling_causes(key: str, figure: Figure, witness: PollingWitness) -> Iterat
         yield Cause("polling", "missed_io", figure.polling - figure.kernel, text)
 
 
-def _rusage_causes(key: str, figure: Figure, record: StepRecord, witness: PollingWitness) -> Iterator[Cause]:
+def _rusage_causes(key: str, figure: ComparedFigure, record: StepRecord, witness: PollingWitness) -> Iterator[Cause]:
     assert figure.kernel is not None and figure.rusage is not None
     gap = figure.rusage - figure.kernel
     if key == "cpu.total_s" and gap < 0:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jobacct.collector.compare.comparison import LABELS, Comparison, Figure, differs, format_figure
+from jobacct.collector.compare.comparison import LABELS, ComparedFigure, Comparison, differs, format_figure
 from jobacct.collector.core.text import format_seconds, printable
 
 
@@ -26,7 +26,7 @@ def comparison_text(comparison: Comparison) -> str:
     return "".join(printable(line.rstrip()) + "\n" for line in lines)
 
 
-def _cell(key: str, figure: Figure, value: float | None) -> str:
+def _cell(key: str, figure: ComparedFigure, value: float | None) -> str:
     text = format_figure(key, value)
     if value is None or not figure.kernel or not differs(key, figure.kernel, value):
         return text

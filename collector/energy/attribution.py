@@ -1,4 +1,4 @@
-"""The node's books: turns samples into joules and shares them out. No I/O; times are the monotonic clock's."""
+"""Turns the node's samples into joules and shares them out. No I/O; times are the monotonic clock's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ _BRIDGE_S = 3.0
 _HOLD_S = 0.5
 
 
-class Span(NamedTuple):
+class PowerSpan(NamedTuple):
     """A stretch of time that the meter covered, with power changing evenly over it."""
 
     start: float
@@ -35,7 +35,7 @@ class CpuTimes(NamedTuple):
 
     cpus: int
     busy_s: float
-    by_account: Mapping[str, float]
+    by_share: Mapping[str, float]
 
 
 @dataclass(eq=False, repr=False)  # generating them would slow every launch
@@ -64,10 +64,10 @@ class Share:
 @dataclass(eq=False, repr=False)
 class Attribution:
     source: str
-    time: float  # everything before this is booked
+    time: float  # everything before this is shared out
     idle_watts: float | None = None
     busy_s: float = 0.0
-    accounts: dict[str, Share] = field(default_factory=dict)
+    shares: dict[str, Share] = field(default_factory=dict)
     opening: bool = True  # no answer, good or bad, has come yet
     watts: float | None = None  # None while the sensor fails
     counters: dict[str, list[int]] = field(default_factory=dict)  # microjoules, and where they wrap (0: unknown)
@@ -80,11 +80,11 @@ class Attribution:
     memo: list[str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"accounts": {key: vars(account) for key, account in self.accounts.items()}}
+        return vars(self) | {"shares": {key: vars(share) for key, share in self.shares.items()}}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(**data | {"accounts": {key: Share(**account) for key, account in data["accounts"].items()}})
+        return cls(**data | {"shares": {key: Share(**share) for key, share in data["shares"].items()}})
 
     @property
     def model(self) -> str:
@@ -95,7 +95,7 @@ class Attribution:
 
     def interval(self) -> float:
         """The shortest that any meter asks for, or that a wrapping counter needs."""
-        asked = min((account.interval for account in self.accounts.values()), default=1.0)
+        asked = min((share.interval for share in self.shares.values()), default=1.0)
         return max(min(asked, self._wrap_s() / 4), 0.01)
 
     def _wrap_s(self) -> float:
@@ -110,11 +110,11 @@ class Attribution:
     def add_watts(self, now: float, watts: float, cpu: CpuTimes) -> None:
         in_time = now - self.time <= self._reach(_BRIDGE_S)
         if in_time and (self.watts or self.opening):
-            span = Span(self.time, now, self.watts or watts, watts)
+            span = PowerSpan(self.time, now, self.watts or watts, watts)
         else:  # a sample beside a gap stands for half an interval
-            span = Span(now - min(now - self.time, self.interval()) / 2, now, watts, watts)
+            span = PowerSpan(now - min(now - self.time, self.interval()) / 2, now, watts, watts)
             self.problem = self.problem or "no sample came in time"
-        self._book(now, span, cpu)
+        self._advance(now, span, cpu)
         self.watts, self.problem, self.opening = watts, None, False
 
     def add_counters(self, now: float, counters: Mapping[str, Sequence[int | None]], cpu: CpuTimes) -> None:
@@ -124,12 +124,12 @@ class Attribution:
         if not self.problem and seconds > 0:
             rises = ((value - earlier[key][0], top) for key, (value, top) in self.counters.items())
             joules = sum(rise + top if rise < 0 else rise for rise, top in rises) / 1e6
-            span = Span(self.time, now, joules / seconds, joules / seconds)
+            span = PowerSpan(self.time, now, joules / seconds, joules / seconds)
             # Steps that start together cut very short intervals, over which a counter's power is mostly noise.
             self.window = [self.window[0] + seconds, self.window[1] + joules]
             if self.window[0] >= self.interval() / 2 or not self.watts:
                 self.watts, self.window = self.window[1] / self.window[0], [0.0, 0.0]
-        self._book(now, span, cpu)
+        self._advance(now, span, cpu)
         self.problem, self.opening = None, False
 
     def _why_unknown(self, earlier: Mapping[str, Sequence[int]], seconds: float) -> str | None:
@@ -145,39 +145,39 @@ class Attribution:
     def add_failure(self, now: float, problem: str, cpu: CpuTimes) -> None:
         self.problem, self.opening = problem, False
         if not self.counters:  # a counter goes on counting, so its next reading may yet close the gap
-            self._book(now, self._held(min(now - self.time, self.interval()) / 2), cpu)
+            self._advance(now, self._held(min(now - self.time, self.interval()) / 2), cpu)
             self.watts = None
 
     def extend(self, now: float, cpu: CpuTimes) -> None:
-        """Book the time since the last sample at that sample's power. For a copy that is not kept."""
+        """Count the time since the last sample at that sample's power. For a copy that is not kept."""
         if self.opening:
             self.problem = "the sensor had not yet given its first reading"
         elif not self.is_fresh(now):
             self.problem = self.problem or "the sensor did not answer in time"
-        self._book(now, None if self.problem else self._held(now - self.time), cpu)
+        self._advance(now, None if self.problem else self._held(now - self.time), cpu)
 
-    def _held(self, seconds: float) -> Span | None:
-        return Span(self.time, self.time + seconds, self.watts, self.watts) if self.watts else None
+    def _held(self, seconds: float) -> PowerSpan | None:
+        return PowerSpan(self.time, self.time + seconds, self.watts, self.watts) if self.watts else None
 
-    def _book(self, now: float, span: Span | None, cpu: CpuTimes) -> None:
+    def _advance(self, now: float, span: PowerSpan | None, cpu: CpuTimes) -> None:
         seconds = now - self.time
         if seconds <= 0:
             return
         used = {}
-        for key, account in self.accounts.items():
-            account.seen_s += max(now - max(account.since, self.time), 0)
-            if key in cpu.by_account:
-                used[key] = max(cpu.by_account[key] - account.cpu_s, 0)
-                account.cpu_s += used[key]
-            if self.problem and not (span and span.start <= max(account.since, self.time) and span.end >= now):
-                account.problem = self.problem
+        for key, share in self.shares.items():
+            share.seen_s += max(now - max(share.since, self.time), 0)
+            if key in cpu.by_share:
+                used[key] = max(cpu.by_share[key] - share.cpu_s, 0)
+                share.cpu_s += used[key]
+            if self.problem and not (span and span.start <= max(share.since, self.time) and span.end >= now):
+                share.problem = self.problem
         if span:
-            self._share(span, seconds, max(cpu.busy_s - self.busy_s, 0), cpu.cpus, used)
+            self._divide(span, seconds, max(cpu.busy_s - self.busy_s, 0), cpu.cpus, used)
         else:
             self.prepaid_j = 0.0
         self.time, self.busy_s, self.prepaid_cpu_s = now, cpu.busy_s, 0.0
 
-    def _share(self, span: Span, seconds: float, busy_s: float, cpus: int, used: Mapping[str, float]) -> None:
+    def _divide(self, span: PowerSpan, seconds: float, busy_s: float, cpus: int, used: Mapping[str, float]) -> None:
         covered_s, joules = span.since(span.start)
         self.total_j += joules
         outermost = self._outermost(used)
@@ -192,29 +192,29 @@ class Attribution:
         steps_j = min(owed_j, joules)
         self.prepaid_j = owed_j - steps_j
         other_j = min(max(min(busy_s, pool_cpu_s) - steps_cpu_s, 0) * price, joules - steps_j)
-        for key, account in self.accounts.items():
-            own_s, own_j = span.since(account.since)
+        for key, share in self.shares.items():
+            own_s, own_j = span.since(share.since)
             part = own_j / joules if joules else 0.0
-            account.covered_s += own_s
-            account.previous_j, account.node_j = account.node_j, account.node_j + own_j
-            account.joules += min(used.get(key, 0) * price, own_j)
-            account.steps_j += steps_j * part
-            account.other_j += other_j * part
-            account.pool_j += pool_j * part
-            account.pool_cpu_s += pool_cpu_s * own_s / covered_s if own_s else 0
+            share.covered_s += own_s
+            share.previous_j, share.node_j = share.node_j, share.node_j + own_j
+            share.joules += min(used.get(key, 0) * price, own_j)
+            share.steps_j += steps_j * part
+            share.other_j += other_j * part
+            share.pool_j += pool_j * part
+            share.pool_cpu_s += pool_cpu_s * own_s / covered_s if own_s else 0
 
     def _outermost(self, keys: Mapping[str, float]) -> list[str]:
         """A step inside another is billed, but its CPU time is already in the outer one's."""
         found, last = [], None
-        for folder, key in sorted((f"{self.accounts[key].cgroup}/", key) for key in keys):
+        for folder, key in sorted((f"{self.shares[key].cgroup}/", key) for key in keys):
             if last is None or not folder.startswith(last):
                 found.append(key)
                 last = folder
         return found
 
-    def close_account(self, key: str, final: Share) -> None:
-        """`final` is the account in an extended copy. The next sample counts what it adds as the steps'."""
-        if final.cgroup and key in self._outermost({k: 0 for k, account in self.accounts.items() if account.cgroup}):
-            self.prepaid_j += final.joules - self.accounts[key].joules
-            self.prepaid_cpu_s += final.cpu_s - self.accounts[key].cpu_s
-        del self.accounts[key]
+    def remove_share(self, key: str, final: Share) -> None:
+        """`final` is the share in an extended copy. The next sample counts what it adds as the steps'."""
+        if final.cgroup and key in self._outermost({k: 0 for k, share in self.shares.items() if share.cgroup}):
+            self.prepaid_j += final.joules - self.shares[key].joules
+            self.prepaid_cpu_s += final.cpu_s - self.shares[key].cpu_s
+        del self.shares[key]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.energy.catalog import BUILT_IN, Choice, choose, probe, site_sources
-from jobacct.collector.energy.reader import Reader
+from jobacct.collector.energy.reader import SensorReader
 from jobacct.collector.energy.source import BadReadingError, NoSensorError
 
 _PATIENCE_S = 15.0
@@ -43,7 +43,7 @@ def _try(choice: Choice, settings: Settings) -> str:
             return choice.quick.read().detail or "an energy counter"
         except BadReadingError as error:
             raise NoSensorError(str(error), fix) from error
-    with contextlib.closing(Reader(choice.name, settings)) as reader:
+    with contextlib.closing(SensorReader(choice.name, settings)) as reader:
         reader.ask(None)
         reply = reader.collect(_PATIENCE_S) or {"error": f"the sensor gave no answer in {_PATIENCE_S:g} s"}
     if "error" in reply:

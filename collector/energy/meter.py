@@ -61,28 +61,28 @@ class EnergyMeter:
             return Reading()
         if not (view := self._sampler.view(extended=False)):
             return Reading(problem=self._sampler.fault)
-        ledger, account = view
-        problem = self._sampler.fault or ledger.problem or account.problem
-        if not account.node_j:
-            return Reading(ledger.source, coverage=account.coverage(), problem=problem)
-        watts = ledger.current_watts() if self._stopped or ledger.is_fresh(time.monotonic()) else None
+        state, share = view
+        problem = self._sampler.fault or state.problem or share.problem
+        if not share.node_j:
+            return Reading(state.source, coverage=share.coverage(), problem=problem)
+        watts = state.current_watts() if self._stopped or state.is_fresh(time.monotonic()) else None
         return Reading(
-            source=ledger.source,
-            joules=account.node_j,
+            source=state.source,
+            joules=share.node_j,
             watts=watts,
-            coverage=account.coverage(),
-            model=ledger.model,
-            steps_joules=account.steps_j,
-            other_joules=account.other_j,
-            idle_joules=max(account.node_j - account.steps_j - account.other_j, 0),
+            coverage=share.coverage(),
+            model=state.model,
+            steps_joules=share.steps_j,
+            other_joules=share.other_j,
+            idle_joules=max(share.node_j - share.steps_j - share.other_j, 0),
             problem=problem,
             slurm=EnergyRecord(
-                base_consumed_joules=max(round(ledger.total_j - account.node_j), 0),
-                average_watts=round(account.node_j / account.covered_s),
-                consumed_joules=round(account.node_j),
+                base_consumed_joules=max(round(state.total_j - share.node_j), 0),
+                average_watts=round(share.node_j / share.covered_s),
+                consumed_joules=round(share.node_j),
                 current_watts=None if watts is None else round(watts),
-                previous_consumed_joules=round(account.previous_j),
-                poll_unix_s=int(time.time() - (time.monotonic() - ledger.time)),
+                previous_consumed_joules=round(share.previous_j),
+                poll_unix_s=int(time.time() - (time.monotonic() - state.time)),
                 slurmd_start_unix_s=self._start_unix_s,
             ),
         )

@@ -17,7 +17,7 @@ _LONGEST_PAUSE_S = 30.0
 _FAREWELL_S = 1.0
 
 
-class Reader:
+class SensorReader:
     """For one thread. Only `close` waits."""
 
     def __init__(self, name: str, settings: Settings) -> None:

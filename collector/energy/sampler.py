@@ -18,7 +18,7 @@ from jobacct.collector.energy.shared import BusyError, SharedAttribution
 from jobacct.collector.energy.source import BadReadingError, read_words
 
 if TYPE_CHECKING:
-    from jobacct.collector.energy.reader import Reader
+    from jobacct.collector.energy.reader import SensorReader
 
 _QUICK_INTERVAL_S = 1.0
 _SLOW_INTERVAL_S = 2.0
@@ -36,9 +36,9 @@ def _cgroup_cpu_s(folder: str) -> float | None:
         return None
 
 
-def _cpu_times(ledger: Attribution, keys: Iterable[str]) -> CpuTimes:
+def _cpu_times(state: Attribution, keys: Iterable[str]) -> CpuTimes:
     user, nice, system, _, _, irq, softirq = map(int, read_words("/proc/stat")[1:8])
-    readings = {key: _cgroup_cpu_s(folder) for key in keys if (folder := ledger.accounts[key].cgroup)}
+    readings = {key: _cgroup_cpu_s(folder) for key in keys if (folder := state.shares[key].cgroup)}
     return CpuTimes(
         os.sysconf("SC_NPROCESSORS_ONLN"),
         (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK"),
@@ -60,9 +60,9 @@ class Sampler:
         self._guard = threading.Lock()  # the mutex in the file keeps out other meters, not this one's other threads
         self._running = False
         self._joined = False
-        self._missing = True  # from the ledger
+        self._missing = True  # from the shared state
         self._last: tuple[Attribution, Share] | None = None
-        self._unchanged: tuple[object, float] = None, 0.0  # the ledger that we last saved, and when a sample is due
+        self._unchanged: tuple[object, float] = None, 0.0  # the file that we last saved, and when a sample is due
 
     def start(self, passive: bool = False) -> None:
         """A passive meter has no thread. It relies on another, which outlasts it, to sample."""
@@ -70,13 +70,13 @@ class Sampler:
         cpu_s = _cgroup_cpu_s(self._cgroup) if self._cgroup else None
         cgroup = None if cpu_s is None else self._cgroup
         self._started = time.monotonic()
-        self._account = Share(self._started, self._interval, cgroup, cpu_s or 0.0)
+        self._own = Share(self._started, self._interval, cgroup, cpu_s or 0.0)
         with self._guard, self._noting_faults(), contextlib.ExitStack() as undo:
             self._shared = SharedAttribution(self._choice.name, self._choice.identity)
             undo.callback(self._shared.close)
             self._wake = os.eventfd(0)
             undo.callback(os.close, self._wake)
-            with self._noting_faults(), self._ledger():  # should this fail, the thread tries again
+            with self._noting_faults(), self._locked():  # should this fail, the thread tries again
                 pass
             if not passive:
                 threading.Thread(target=self._run, name="jobacct-energy", daemon=True).start()
@@ -84,42 +84,42 @@ class Sampler:
             undo.pop_all()
 
     def update(self) -> None:
-        """Book a sample now, if the source is one that cannot hang."""
+        """Take a sample now, if the source is one that cannot hang."""
         with self._guard, self._noting_faults():
             if self._running and self._choice.quick:
-                with self._ledger() as ledger:
-                    self._sample(ledger, ledger.accounts)
+                with self._locked() as state:
+                    self._sample(state, state.shares)
 
     def view(self, extended: bool = True) -> tuple[Attribution, Share] | None:
-        """A private copy of the books: up to this moment, or only to the last sample. It takes no lock on the node."""
+        """A private copy of the state: up to this moment, or only to the last sample. It takes no lock on the node."""
         with self._guard, self._noting_faults():
             if not self._running:
                 return self._last
             if self._passive and self._missing:
-                with self._ledger():
+                with self._locked():
                     pass
-            key, ledger = self._shared.key, self._shared.load()
-            self._missing = not ledger or key not in ledger.accounts
-            if ledger and not self._missing:
-                self._account = replace(ledger.accounts[key])
+            key, state = self._shared.key, self._shared.load()
+            self._missing = not state or key not in state.shares
+            if state and not self._missing:
+                self._own = replace(state.shares[key])
                 if extended:
-                    self._sample(ledger, [key])
-                    self._extend(ledger)
-                self._last, self.fault = (ledger, ledger.accounts[key]), None
+                    self._sample(state, [key])
+                    self._extend(state)
+                self._last, self.fault = (state, state.shares[key]), None
         return self._last
 
     def stop(self) -> None:
-        self.view()  # in case the ledger cannot be had
+        self.view()  # in case the lock cannot be had
         with self._guard:
             if not self._running:
                 return
             self._running, key = False, self._shared.key
-            with contextlib.suppress(*_FAULTS), self._ledger() as ledger:
-                self._sample(ledger, ledger.accounts)
-                copy = Attribution.from_dict(ledger.to_dict())
+            with contextlib.suppress(*_FAULTS), self._locked() as state:
+                self._sample(state, state.shares)
+                copy = Attribution.from_dict(state.to_dict())
                 self._extend(copy)
-                self._last = (copy, copy.accounts[key])
-                ledger.close_account(key, copy.accounts[key])
+                self._last = (copy, copy.shares[key])
+                state.remove_share(key, copy.shares[key])
             self._shared.close()
             os.close(self._wake) if self._passive else os.eventfd_write(self._wake, 1)
 
@@ -131,63 +131,63 @@ class Sampler:
             self.fault = str(error)
 
     @contextlib.contextmanager
-    def _ledger(self) -> Iterator[Attribution]:
-        """The books, locked, with this meter in them and the dead taken out; saved afterwards."""
+    def _locked(self) -> Iterator[Attribution]:
+        """The node's state, locked, with this meter in them and the dead taken out; saved afterwards."""
         shared = self._shared
         with shared.mutex():
-            ledger = shared.load()
-            if ledger:
-                ledger.accounts = {key: account for key, account in ledger.accounts.items() if shared.is_alive(key)}
-            if not ledger or not ledger.accounts:
-                ledger = Attribution(self._choice.name, time.monotonic(), self._settings.energy_idle_watts)
-                ledger.busy_s = _cpu_times(ledger, ()).busy_s
-            if shared.key not in ledger.accounts:
-                self._join(ledger)
-            yield ledger
-            shared.save(ledger)
-            self._unchanged = shared.stamp(), ledger.time + ledger.interval()
+            state = shared.load()
+            if state:
+                state.shares = {key: share for key, share in state.shares.items() if shared.is_alive(key)}
+            if not state or not state.shares:
+                state = Attribution(self._choice.name, time.monotonic(), self._settings.energy_idle_watts)
+                state.busy_s = _cpu_times(state, ()).busy_s
+            if shared.key not in state.shares:
+                self._join(state)
+            yield state
+            shared.save(state)
+            self._unchanged = shared.stamp(), state.time + state.interval()
             self._missing = False
 
-    def _join(self, ledger: Attribution) -> None:
-        self._sample(ledger, ledger.accounts)
-        account, now = self._account, ledger.time if self._choice.quick and not ledger.problem else time.monotonic()
-        if self._joined or self.fault:  # late, or the ledger was lost: the time since is a gap
-            account.seen_s, account.problem = now - self._started, self.fault or "the node's ledger was lost"
-            account.cpu_s = (account.cgroup and _cgroup_cpu_s(account.cgroup)) or account.cpu_s
-        ledger.accounts[self._shared.key] = replace(account, since=now)
+    def _join(self, state: Attribution) -> None:
+        self._sample(state, state.shares)
+        share, now = self._own, state.time if self._choice.quick and not state.problem else time.monotonic()
+        if self._joined or self.fault:  # late, or the file was lost: the time since is a gap
+            share.seen_s, share.problem = now - self._started, self.fault or "the node's energy file was lost"
+            share.cpu_s = (share.cgroup and _cgroup_cpu_s(share.cgroup)) or share.cpu_s
+        state.shares[self._shared.key] = replace(share, since=now)
         self._joined = True
 
-    def _sample(self, ledger: Attribution, keys: Iterable[str]) -> None:
-        """Counters must be read after the ledger is loaded, or an older value would pass for a wrap."""
+    def _sample(self, state: Attribution, keys: Iterable[str]) -> None:
+        """Counters must be read after the state is loaded, or an older value would pass for a wrap."""
         if not self._choice.quick:
             return
-        cpu = _cpu_times(ledger, keys)
+        cpu = _cpu_times(state, keys)
         try:
             sample = self._choice.quick.read()
         except BadReadingError as error:
-            ledger.add_failure(time.monotonic(), str(error), cpu)
+            state.add_failure(time.monotonic(), str(error), cpu)
         else:
-            ledger.add_counters(time.monotonic(), sample.counters or {}, cpu)
-            self._name(ledger, sample.detail)
+            state.add_counters(time.monotonic(), sample.counters or {}, cpu)
+            self._name(state, sample.detail)
 
-    def _name(self, ledger: Attribution, detail: str) -> None:
-        ledger.source = f"{self._choice.name}:{detail}".removesuffix(":")
+    def _name(self, state: Attribution, detail: str) -> None:
+        state.source = f"{self._choice.name}:{detail}".removesuffix(":")
 
-    def _extend(self, ledger: Attribution) -> None:
-        if not self._choice.quick or ledger.problem:
-            ledger.extend(time.monotonic(), _cpu_times(ledger, [self._shared.key]))
+    def _extend(self, state: Attribution) -> None:
+        if not self._choice.quick or state.problem:
+            state.extend(time.monotonic(), _cpu_times(state, [self._shared.key]))
 
-    def _book_reply(self, ledger: Attribution, reply: dict[str, Any]) -> None:
-        cpu = _cpu_times(ledger, ledger.accounts)
+    def _add_reply(self, state: Attribution, reply: dict[str, Any]) -> None:
+        cpu = _cpu_times(state, state.shares)
         if "error" in reply:
-            ledger.add_failure(time.monotonic(), reply["error"], cpu)
-        elif reply["time"] > ledger.time:  # not so if this process was stopped, and another sampled meanwhile
+            state.add_failure(time.monotonic(), reply["error"], cpu)
+        elif reply["time"] > state.time:  # not so if this process was stopped, and another sampled meanwhile
             if "counters" in reply:
-                ledger.add_counters(reply["time"], reply["counters"], cpu)
+                state.add_counters(reply["time"], reply["counters"], cpu)
             else:
-                ledger.add_watts(reply["time"], reply["watts"], cpu)
-            ledger.query_s, ledger.memo = reply["took_s"], reply["memo"]
-            self._name(ledger, reply["detail"])
+                state.add_watts(reply["time"], reply["watts"], cpu)
+            state.query_s, state.memo = reply["took_s"], reply["memo"]
+            self._name(state, reply["detail"])
 
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the launcher's threads
@@ -196,21 +196,21 @@ class Sampler:
         stopped.register(self._wake, select.POLLIN)
         try:
             while True:
-                ledger, until = None, time.monotonic() + _LONGEST_SLEEP_S
+                state, until = None, time.monotonic() + _LONGEST_SLEEP_S
                 with self._guard, self._noting_faults():
                     if not self._running:
                         return
-                    ledger, until = self._take_turn(reply)
+                    state, until = self._take_turn(reply)
                 reply = None
-                if ledger and not self._choice.quick:
+                if state and not self._choice.quick:
                     with self._noting_faults():
                         reader = reader or self._new_reader()
-                        if not reader.busy and reader.next_query_at(ledger.interval()) <= time.monotonic():
-                            reader.ask(ledger.memo)
+                        if not reader.busy and reader.next_query_at(state.interval()) <= time.monotonic():
+                            reader.ask(state.memo)
                         if reader.busy:
                             reply = reader.collect(_LONGEST_SLEEP_S, self._wake)
                             continue
-                        until = min(until, reader.next_query_at(ledger.interval()))
+                        until = min(until, reader.next_query_at(state.interval()))
                 elif reader:
                     reader.close()
                 stopped.poll(max(until - time.monotonic(), 0.001) * 1000)
@@ -223,35 +223,35 @@ class Sampler:
                 if not self._running:
                     os.close(self._wake)
 
-    def _new_reader(self) -> "Reader":
-        from jobacct.collector.energy.reader import Reader
+    def _new_reader(self) -> "SensorReader":
+        from jobacct.collector.energy.reader import SensorReader
 
-        return Reader(self._choice.name, self._settings)
+        return SensorReader(self._choice.name, self._settings)
 
     def _take_turn(self, reply: dict[str, Any] | None) -> tuple[Attribution | None, float]:
-        """The books, if this meter is the sampler, and when to look again."""
+        """The node's state, if this meter is the sampler, and when to look again."""
         if not self._missing and (until := self._shared.leased_until()) > time.monotonic():
             if not self._choice.quick:  # the holder may leave early, and power that nobody samples is lost
                 until = min(until, time.monotonic() + max(self._interval / 2, 0.25))
             return None, until
         stamp, due = self._unchanged
-        if self._choice.quick and due > time.monotonic() + _LONGEST_SLEEP_S:  # hundreds of accounts are slow to load
+        if self._choice.quick and due > time.monotonic() + _LONGEST_SLEEP_S:  # hundreds of shares are slow to load
             with self._shared.mutex():
                 if stamp == self._shared.stamp() and self._shared.leased_until() <= (now := time.monotonic()):
                     self._shared.lease(now + 2 * _LONGEST_SLEEP_S)
                     return None, now + _LONGEST_SLEEP_S
-        with self._ledger() as ledger:
-            now, interval = time.monotonic(), ledger.interval()
+        with self._locked() as state:
+            now, interval = time.monotonic(), state.interval()
             if (until := self._shared.leased_until()) > now:
                 return None, until
             if not self._choice.quick:
                 if reply:
-                    self._book_reply(ledger, reply)
+                    self._add_reply(state, reply)
                 self._shared.lease(now + _SLOW_LEASE_S)
-                return ledger, now + _LONGEST_SLEEP_S
-            if now >= ledger.time + interval:
-                self._sample(ledger, ledger.accounts)
+                return state, now + _LONGEST_SLEEP_S
+            if now >= state.time + interval:
+                self._sample(state, state.shares)
             sleep_s = min(interval, _LONGEST_SLEEP_S)
             self._shared.lease(now + 2 * sleep_s)
-            due = ledger.time + interval
-            return ledger, min(due, now + sleep_s) if due > now else now + sleep_s
+            due = state.time + interval
+            return state, min(due, now + sleep_s) if due > now else now + sleep_s

@@ -1,9 +1,9 @@
-"""The files through which a user's collectors on one node share a ledger.
+"""The files through which a user's collectors on one node share their `Attribution`.
 
-`NAME.json` is the ledger, replaced whole, so reading it takes no lock. `NAME.lock` holds the lease, which says who
-samples and until when; a lease, unlike a lock, also passes on when its holder is only stopped. Locks on single bytes
-of that file, which the kernel drops at any death, are the mutex (byte 0) and each meter's sign of life (byte `id`).
-The version in NAME changes with the fields of the ledger.
+`NAME.json` holds it, and is replaced whole, so reading it takes no lock. `NAME.lock` holds the lease, which says
+who samples and until when; a lease, unlike a lock, also passes on when its holder is only stopped. Locks on single
+bytes of that file, which the kernel drops at any death, are the mutex (byte 0) and each meter's sign of life (byte
+`id`). The version in NAME changes with the fields of `Attribution`.
 """
 
 import binascii
@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from jobacct.collector.energy.attribution import Attribution
 from jobacct.collector.host.folders import make_own_dir, runtime_dir
 
-_VERSION = 1
+_VERSION = 2
 _FLOCK = struct.Struct("hhqqi4x")
 _LEASE = struct.Struct("qd")
 _PATIENCE_S = 0.5
@@ -65,7 +65,7 @@ class SharedAttribution:
                     if saved_ns != (saved_ns := os.stat(f"{self._base}.json").st_mtime_ns):
                         moved_at = now
                 if now > min(moved_at + _PATIENCE_S, _LONGEST_WAIT_S):
-                    raise BusyError("another collector holds the node's ledger") from None
+                    raise BusyError("another collector holds the lock on the node's energy file") from None
                 before = time.monotonic()
                 time.sleep(0.002)
                 now += min(time.monotonic() - before, _LONGEST_TURN_S)
@@ -89,13 +89,13 @@ class SharedAttribution:
             return None
         return info.st_ino, info.st_mtime_ns, info.st_size
 
-    def save(self, ledger: Attribution) -> None:
-        if not ledger.accounts:
+    def save(self, state: Attribution) -> None:
+        if not state.shares:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self._base}.json")
             return
         with open(f"{self._base}.new", "wb") as file:
-            file.write(json.dumps(ledger.to_dict()).encode())
+            file.write(json.dumps(state.to_dict()).encode())
         os.rename(f"{self._base}.new", f"{self._base}.json")
 
     def leased_until(self) -> float:

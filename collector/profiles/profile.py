@@ -12,7 +12,7 @@ from jobacct.collector.core.errors import InputError, JobacctError, UnavailableE
 from jobacct.collector.core.observer import Observer
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.host.output import OutputFile
-from jobacct.collector.profiles.series import Row, Series
+from jobacct.collector.profiles.series import Row, RowMaker
 from jobacct.collector.profiles.text_formats import CSV_HEADER, csv_lines, influx_lines, json_lines
 from jobacct.collector.profiles.writer_process import WriterProcess
 
@@ -48,7 +48,7 @@ class _Profile(Observer):
         self._writer: WriterProcess | None = None
 
     def started(self, record: StepRecord) -> None:
-        self._series = Series(record)
+        self._maker = RowMaker(record)
         with self._naming_the_file():
             self._writer = self._open_writer(self._output.stream.fileno(), record)
         self._output.commit(self._header.encode())
@@ -62,7 +62,7 @@ class _Profile(Observer):
             if record.start_unix_s is not None and record.elapsed_s is not None:  # immune to steps of the clock
                 unix_s = record.start_unix_s + record.elapsed_s + (record.suspended_s or 0)
             with self._naming_the_file():
-                self._writer.write(self._lines(record, self._series.rows(record, unix_s)).encode())
+                self._writer.write(self._lines(record, self._maker.rows(record, unix_s)).encode())
 
     def finished(self, record: StepRecord) -> None:
         self.sampled(record)

@@ -58,7 +58,7 @@ def _kib(count: int | None) -> int | None:
     return None if count is None else count // 1024
 
 
-class Series:
+class RowMaker:
     """Keeps one earlier reading of each task, and nothing that grows with time."""
 
     def __init__(self, first: StepRecord) -> None:

@@ -13,7 +13,7 @@ from jobacct.collector.reports.findings import Finding, cores_used, cpus_text, e
 _MOST_FINDINGS = 20
 
 
-class Figure(NamedTuple):
+class Headline(NamedTuple):
     label: str
     value: str
     remark: str = ""
@@ -43,38 +43,38 @@ def _energy_text(joules: float) -> str:
     return f"{joules / 1e3:.1f} kJ" if joules >= 1e3 else f"{joules:.1f} J"
 
 
-def headline(analysis: Analysis) -> Iterator[Figure]:
+def headline(analysis: Analysis) -> Iterator[Headline]:
     total = analysis.job.total
     limits, elapsed = total.limits, total.elapsed_s
     share = elapsed / limits.time_s if elapsed is not None and limits.time_s else None
     remark = "no known time limit" if share is None else f"{share:.0%} of the {format_seconds(limits.time_s)} limit"
     remark += f"; {format_seconds(total.suspended_s)} suspended" if total.suspended_s else ""
     remark += "; until it was last seen" if end_is_unseen(total) else ""
-    yield Figure("Elapsed", format_seconds(elapsed), remark, share)
+    yield Headline("Elapsed", format_seconds(elapsed), remark, share)
 
     used, share = cores_used(total), analysis.cpu_efficiency
     remark = "" if used is None else f"{used:.2f} cores busy; no request"
     if share is not None and limits.cpus:
         remark = f"{share:.0%} efficiency, of {cpus_text(limits.cpus)}"
-    yield Figure("CPU time", format_seconds(total.cpu.total_s), remark, share)
+    yield Headline("CPU time", format_seconds(total.cpu.total_s), remark, share)
 
     share = analysis.memory_efficiency
     remark = "no request" if not limits.mem_bytes else f"{format_bytes(limits.mem_bytes)} requested"
     remark = remark if share is None else f"{share:.0%} efficiency, of {format_bytes(limits.mem_bytes)}"
     remark += "; sampled" if total.quality.sources.get("memory.peak_bytes") == "sampled" else ""
     remark += "; at most, being a sum of peaks" if len(analysis.job.parts) > 1 and _summed(analysis) else ""
-    yield Figure("Peak memory", format_bytes(total.memory.peak_bytes), remark, share)
+    yield Headline("Peak memory", format_bytes(total.memory.peak_bytes), remark, share)
 
     if total.io.read_bytes is not None:
-        yield Figure("I/O read", format_bytes(total.io.read_bytes), f"{format_bytes(total.io.write_bytes)} written")
+        yield Headline("I/O read", format_bytes(total.io.read_bytes), f"{format_bytes(total.io.write_bytes)} written")
     if total.processes.count is not None:
         peak = total.processes.peak
-        yield Figure("Processes", f"{total.processes.count:,}", f"at most {peak:,} at once" if peak else "")
+        yield Headline("Processes", f"{total.processes.count:,}", f"at most {peak:,} at once" if peak else "")
     if (node_joules := total.energy.node_joules) is not None:
         joules, coverage = total.energy.joules, total.energy.coverage
         remark = "the whole node's" if joules is None else f"its share of {_energy_text(node_joules)}"
         remark += f", in the {coverage:.1%} of the run that was metered" if coverage and coverage < 1 else ""
-        yield Figure("Energy", _energy_text(node_joules if joules is None else joules), remark)
+        yield Headline("Energy", _energy_text(node_joules if joules is None else joules), remark)
 
 
 def _summed(analysis: Analysis) -> bool:

@@ -55,7 +55,7 @@ class BccTracker(BpfTracker):
         self._list()
 
     def _visit(self) -> None:
-        seen: dict[int, tuple[Any, procstat.Memory | None]] = {}
+        seen: dict[int, tuple[Any, procstat.MemorySizes | None]] = {}
         cpu_before, self._cpu_s = self._cpu_s, {}
         for scope, watch in self._watches.items():
             watch.living = ffi.new("struct living *")[0]

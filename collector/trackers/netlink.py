@@ -27,7 +27,7 @@ _BUSY_CPUS = 4
 _NAP_S = 0.05
 _WAKEUPS_BEFORE_A_NAP = 16
 _BUFFER_PER_RING = 8  # the kernel charges a socket about that much more for an event than a ring buffer needs
-_KEYS = ("cpu.user_s", "cpu.system_s", "memory.major_faults", *(f"io.{name}" for name in procstat.Io._fields))
+_KEYS = ("cpu.user_s", "cpu.system_s", "memory.major_faults", *(f"io.{name}" for name in procstat.IoCounters._fields))
 
 
 class _Use(NamedTuple):
@@ -55,7 +55,7 @@ def _use_at_exit(exit: "ThreadExit") -> _Use:
     return _Use(run_s - system_s, system_s, exit.major_faults, *exit[-4:])
 
 
-class _Member:
+class _EventProcess:
     __slots__ = ("born_s", "busy_cpu", "displaced", "ended", "key", "memory", "node", "status", "threads")
 
     def __init__(self, key: object, node: Node, born_s: float, threads: Iterable[int]) -> None:
@@ -65,7 +65,7 @@ class _Member:
         self.ended: _Use | None = None
         self.status = 0
         self.displaced = False  # a thread's exec may have ended the leader, whose exit is yet to be announced
-        self.memory: procstat.Memory | None = None
+        self.memory: procstat.MemorySizes | None = None
         self.busy_cpu: int | None = None
 
     def is_same(self, stat: Stat) -> bool:
@@ -73,7 +73,7 @@ class _Member:
         return stat.start_ticks <= self.born_s * TICKS_PER_S if known is None else stat.start_ticks == known
 
 
-class _Books:
+class _EventTotals:
     def __init__(self) -> None:
         self.ended = _NOTHING
         self.waited_user_s = self.waited_system_s = 0.0
@@ -92,8 +92,8 @@ class NetlinkTracker(Tracker):
         self._step, self._table = setup.step, setup.table
         self._scan = ProcScan(setup.step)
         self._oom = OomWitness(setup.step.cgroup)
-        self._members: dict[int, _Member] = {}  # by pid
-        self._books = {setup.step: _Books()}
+        self._members: dict[int, _EventProcess] = {}  # by pid
+        self._books = {setup.step: _EventTotals()}
         self._borrowed = False
         self._suspended_s = 0.0  # what the connector's clock leaves out
         self._unreadable = self._mended = self._wakeups = 0
@@ -103,7 +103,7 @@ class NetlinkTracker(Tracker):
 
     def add_task(self, task: Scope) -> None:
         self._scan.tasks.append(task)
-        self._books[task] = _Books()
+        self._books[task] = _EventTotals()
 
     def task_began(self, task: Scope, may_have_run: bool) -> None:
         stat = self._scan.add_root(task)
@@ -166,10 +166,10 @@ class NetlinkTracker(Tracker):
                 break
             self._table.flush(now_s())
 
-    def _books_of(self, member: _Member) -> list[_Books]:
+    def _books_of(self, member: _EventProcess) -> list[_EventTotals]:
         return [self._books[scope] for scope in (self._step, member.node.task) if scope and scope in self._books]
 
-    def _arrive(self, books: _Books) -> None:
+    def _arrive(self, books: _EventTotals) -> None:
         books.running += 1
         books.most_running = max(books.most_running, books.running)
 
@@ -186,11 +186,11 @@ class NetlinkTracker(Tracker):
         if parent := self._members.get(parent_pid):
             key = pid, when_s
             node = self._table.start(key, parent.key, pid, parent.node.process.comm, when_s)
-            member = self._members[pid] = _Member(key, node, when_s, (pid,))
+            member = self._members[pid] = _EventProcess(key, node, when_s, (pid,))
             for books in self._books_of(member):
                 self._arrive(books)
 
-    def _execed(self, member: _Member, pid: int) -> None:
+    def _execed(self, member: _EventProcess, pid: int) -> None:
         """Whichever thread it was now leads, alone. A brief program is gone before its arguments can be read."""
         member.displaced = len(member.threads) > 1
         member.threads, member.status = {pid: member.threads.get(pid, _NOTHING)}, 0
@@ -218,7 +218,7 @@ class NetlinkTracker(Tracker):
         if not member.threads:
             self._end(pid, when_s, member.status)
 
-    def _add_thread(self, member: _Member, tid: int, stats: bytes | None, last_seen: _Use) -> "ThreadExit | None":
+    def _add_thread(self, member: _EventProcess, tid: int, stats: bytes | None, last_seen: _Use) -> "ThreadExit | None":
         exit = self._wire.parse_stats(tid, stats) if stats else None
         use = _use_at_exit(exit) if exit else last_seen
         if exit:
@@ -260,7 +260,7 @@ class NetlinkTracker(Tracker):
 
     # The living
 
-    def _adopt(self, sighting: Sighting) -> _Member | None:
+    def _adopt(self, sighting: Sighting) -> _EventProcess | None:
         stat, parent = sighting.stat, self._members.get(sighting.stat.parent)
         if not (threads := procstat.running_threads(stat.pid)):  # its exit may have gone by already
             return None
@@ -268,7 +268,7 @@ class NetlinkTracker(Tracker):
         node = self._table.start(stat.key, parent and parent.key, stat.pid, stat.comm, start_s, sighting.task)
         self._table.execed(stat.key, stat.comm, *procstat.read_argv(next(iter(threads))))
         node.start_ticks = stat.start_ticks
-        member = self._members[stat.pid] = _Member(stat.key, node, now_s(), threads)
+        member = self._members[stat.pid] = _EventProcess(stat.key, node, now_s(), threads)
         for books in self._books_of(member):
             self._arrive(books)
         return member
@@ -303,7 +303,7 @@ class NetlinkTracker(Tracker):
                     self._end(pid, None, None)
             self._listener.forget_records()
 
-    def _read(self, member: _Member, stat: Stat, overflowed: bool) -> bool:
+    def _read(self, member: _EventProcess, stat: Stat, overflowed: bool) -> bool:
         """False if no thread of it is running."""
         process, threads = member.node.process, procstat.running_threads(stat.pid)
         member.node.start_ticks, cpu_before = stat.start_ticks, process.cpu_s
@@ -316,12 +316,12 @@ class NetlinkTracker(Tracker):
 
     def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
         self._look()
-        families: dict[Scope | None, list[_Member]] = {self._step: list(self._members.values())}
+        families: dict[Scope | None, list[_EventProcess]] = {self._step: list(self._members.values())}
         for member in self._members.values():
             families.setdefault(member.node.task, []).append(member)
         return {scope: self._reading(scope, books, families.get(scope, [])) for scope, books in self._books.items()}
 
-    def _reading(self, scope: Scope, books: _Books, members: list[_Member]) -> ScopeReading:
+    def _reading(self, scope: Scope, books: _EventTotals, members: list[_EventProcess]) -> ScopeReading:
         use = _sum((books.ended, *(use for member in members for use in member.threads.values())))
         if books.waited_user_s + books.waited_system_s > use.user_s + use.system_s:  # records miss the last tick
             use = use._replace(user_s=books.waited_user_s, system_s=books.waited_system_s)

@@ -16,11 +16,11 @@ from jobacct.collector.trackers.oom_witness import OomWitness
 from jobacct.collector.trackers.proc_scan import ProcScan, Sighting
 from jobacct.collector.trackers.table import Node, Scope
 
-_IO = tuple(f"io.{name}" for name in procstat.Io._fields)
+_IO = tuple(f"io.{name}" for name in procstat.IoCounters._fields)
 _BUSY_CPUS = 4
 
 
-class _Member:
+class _PolledProcess:
     """A process from when we first see it until it has been reaped."""
 
     def __init__(self, stat: Stat, node: Node) -> None:
@@ -36,11 +36,11 @@ class _Member:
         return stat.start_ticks == self.stat.start_ticks
 
 
-class _Books:
+class _PolledTotals:
     def __init__(self) -> None:
         self.counter_sums: dict[str, CounterSum] = {}
         self.totals: dict[str, float] = {}
-        self.members: list[_Member] = []
+        self.members: list[_PolledProcess] = []
         self.largest_bytes = self.left = self.most_running = 0  # the first: the highest peak of any one process
 
     def counter_sum(self, key: str) -> CounterSum:
@@ -63,15 +63,15 @@ class ProcTracker(Tracker):
         self._measure = setup.settings.proc_memory
         self._scan = ProcScan(setup.step, psutil.pids, with_zombies=True)
         self._oom = OomWitness(setup.step.cgroup)
-        self._members: dict[int, _Member] = {}  # by pid, parents first
-        self._reaped: dict[Scope, _Member] = {}  # tasks whose rusage is about to come
-        self._books = {setup.step: _Books()}
+        self._members: dict[int, _PolledProcess] = {}  # by pid, parents first
+        self._reaped: dict[Scope, _PolledProcess] = {}  # tasks whose rusage is about to come
+        self._books = {setup.step: _PolledTotals()}
         if setup.step.cgroup is None:
             self.blind_spot = "measured by polling alone: what orphans used since they were last seen is missing"
 
     def add_task(self, task: Scope) -> None:
         self._scan.tasks.append(task)
-        self._books[task] = _Books()
+        self._books[task] = _PolledTotals()
 
     def task_began(self, task: Scope, may_have_run: bool) -> None:
         stat = self._scan.add_root(task)
@@ -115,19 +115,19 @@ class ProcTracker(Tracker):
         for books in self._books_of(member):
             books.largest_bytes = max(books.largest_bytes, rusage.ru_maxrss * 1024)
 
-    def _books_of(self, member: _Member) -> list[_Books]:
+    def _books_of(self, member: _PolledProcess) -> list[_PolledTotals]:
         return [self._books[scope] for scope in (self._step, member.node.task) if scope and scope in self._books]
 
-    def _admit(self, sighting: Sighting, parent: _Member | None) -> _Member:
+    def _admit(self, sighting: Sighting, parent: _PolledProcess | None) -> _PolledProcess:
         stat, parent_key = sighting.stat, parent and parent.stat.key
         node = self._table.start(
             stat.key, parent_key, stat.pid, stat.comm, stat.start_ticks / TICKS_PER_S, sighting.task
         )
         node.start_ticks, node.process.argv = stat.start_ticks, None
-        return _Member(stat, node)
+        return _PolledProcess(stat, node)
 
     def _poll(self, adopting: Scope | None = None) -> None:
-        before, members = self._members, dict[int, _Member]()
+        before, members = self._members, dict[int, _PolledProcess]()
         known = {pid: member.is_same for pid, member in before.items()}
         for sighting in self._scan.take(known, lambda pid: before[pid].node.task):
             pid, parent = sighting.stat.pid, members.get(sighting.stat.parent)
@@ -162,7 +162,7 @@ class ProcTracker(Tracker):
         self._balance([*(member for member in gone if member.has_rusage), *members.values()])
         self._oom.polled()
 
-    def _balance(self, members: list[_Member]) -> None:
+    def _balance(self, members: list[_PolledProcess]) -> None:
         for books in self._books.values():
             books.members = []
         for member in members:
@@ -172,7 +172,7 @@ class ProcTracker(Tracker):
         for books in self._books.values():
             books.balance()
 
-    def _look(self, member: _Member, stat: Stat) -> None:
+    def _look(self, member: _PolledProcess, stat: Stat) -> None:
         process, counters = member.node.process, member.counters
         member.stat = stat
         counters["cpu.user_s"] = stat.user_s, stat.reaped_user_s
@@ -201,7 +201,7 @@ class ProcTracker(Tracker):
                     member.handle = psutil.Process(tid)
                 member.memory_bytes = member.handle.memory_full_info().pss
 
-    def _look_at_io(self, member: _Member) -> None:
+    def _look_at_io(self, member: _PolledProcess) -> None:
         stat, process = member.stat, member.node.process
         alone = procstat.own_io(stat)
         whole = procstat.read_io(stat.pid) if stat.has_reaped else alone
@@ -214,7 +214,7 @@ class ProcTracker(Tracker):
             member.counters[key] = mine, total - mine
         process.read_bytes, process.write_bytes = own[:2]
 
-    def _end(self, member: _Member, end_s: float | None, wait_status: int | None) -> None:
+    def _end(self, member: _PolledProcess, end_s: float | None, wait_status: int | None) -> None:
         if not member.ended:
             member.ended = True
             self._oom.examine(member.node.process, wait_status)
@@ -224,7 +224,7 @@ class ProcTracker(Tracker):
         self._poll()
         return {scope: self._reading(scope, books) for scope, books in self._books.items()}
 
-    def _reading(self, scope: Scope, books: _Books) -> ScopeReading:
+    def _reading(self, scope: Scope, books: _PolledTotals) -> ScopeReading:
         running = [member for member in books.members if not member.ended]
         known: dict[str, float] = {
             key: round(v, 6) if key.endswith("_s") else int(v) for key, v in books.totals.items()

@@ -12,14 +12,14 @@ _MOST_ARGV_BYTES = 1024  # as the BPF tracker keeps
 _MOST_ENVIRONMENT_BYTES = 6 << 20  # all that execve takes
 
 
-class Io(NamedTuple):
+class IoCounters(NamedTuple):
     read_bytes: int
     write_bytes: int
     block_read_bytes: int
     block_write_bytes: int  # pages dirtied, less those deleted before they were written
 
 
-class Memory(NamedTuple):
+class MemorySizes(NamedTuple):
     rss_bytes: int
     peak_rss_bytes: int
     anon_bytes: int
@@ -27,16 +27,16 @@ class Memory(NamedTuple):
     virtual_peak_bytes: int
 
 
-def read_io(pid: int, tid: int | None = None) -> Io | None:
+def read_io(pid: int, tid: int | None = None) -> IoCounters | None:
     """A process's file adds in its ended threads and every child that it has reaped; a thread's does not."""
     if len(f := (procfs.read(pid, "io" if tid is None else f"task/{tid}/io") or b"").split()) < 14:
         return None
-    return Io(int(f[1]), int(f[3]), int(f[9]), int(f[11]) - int(f[13]))
+    return IoCounters(int(f[1]), int(f[3]), int(f[9]), int(f[11]) - int(f[13]))
 
 
-def read_memory(tid: int) -> Memory | None:
+def read_memory(tid: int) -> MemorySizes | None:
     found = procfs.sizes(procfs.read(tid, "status"), b"VmRSS", b"VmHWM", b"RssAnon", b"VmSize", b"VmPeak")
-    return Memory(*found) if found else None
+    return MemorySizes(*found) if found else None
 
 
 def cpu_clock_s(pid: int) -> float | None:
@@ -71,21 +71,21 @@ def raise_peak(process: Process, rss_bytes: int) -> None:
     process.peak_rss_bytes = max(process.peak_rss_bytes or 0, rss_bytes) or None
 
 
-def own_io(stat: Stat) -> Io | None:
+def own_io(stat: Stat) -> IoCounters | None:
     """Without children. Once it has reaped one, its ended threads are left out too: the kernel mixes the two."""
     if not stat.has_reaped:
         return read_io(stat.pid)
     threads = [io for tid in thread_ids(stat.pid) if (io := read_io(stat.pid, tid))]
-    return Io(*map(sum, zip(*threads, strict=True))) if threads else None
+    return IoCounters(*map(sum, zip(*threads, strict=True))) if threads else None
 
 
-def running_threads(pid: int) -> dict[int, tuple[Stat, Io]]:
+def running_threads(pid: int) -> dict[int, tuple[Stat, IoCounters]]:
     """By id, without those that have begun to exit: their counters come, or have come, in an event."""
     readings = ((tid, read_io(pid, tid), procfs.status(pid, tid)) for tid in thread_ids(pid))
-    return {tid: (stat, io or Io(0, 0, 0, 0)) for tid, io, stat in readings if stat and not stat.exiting}
+    return {tid: (stat, io or IoCounters(0, 0, 0, 0)) for tid, io, stat in readings if stat and not stat.exiting}
 
 
-def refresh(process: Process, stat: Stat) -> Memory | None:
+def refresh(process: Process, stat: Stat) -> MemorySizes | None:
     """Bring a living process's line of the tree up to date."""
     process.comm, process.cpu_s = stat.comm, cpu_clock_s(stat.pid) or process.cpu_s
     if io := own_io(stat):

@@ -9,100 +9,100 @@ from jobacct.collector.energy.attribution import Attribution, CpuTimes, Share
 IDLE = CpuTimes(4, 0, {})
 
 
-def books(idle_watts=None, **cgroups):
-    ledger = Attribution("test", 0.0, idle_watts)
-    ledger.accounts = {"node": Share(0, 1)} | {key: Share(0, 1, path) for key, path in cgroups.items()}
-    return ledger, ledger.accounts["node"]
+def node_with(idle_watts=None, **cgroups):
+    state = Attribution("test", 0.0, idle_watts)
+    state.shares = {"node": Share(0, 1)} | {key: Share(0, 1, path) for key, path in cgroups.items()}
+    return state, state.shares["node"]
 
 
-def copy(ledger):
-    return Attribution.from_dict(ledger.to_dict())
+def copy(state):
+    return Attribution.from_dict(state.to_dict())
 
 
 def test_a_ramp_integrates_by_trapezoid_and_a_late_joiner_gets_its_part():
-    ledger, node = books()
-    ledger.add_watts(0, 100, IDLE)
-    late = ledger.accounts["late"] = Share(1, 1)
-    ledger.add_watts(2, 300, IDLE)
+    state, node = node_with()
+    state.add_watts(0, 100, IDLE)
+    late = state.shares["late"] = Share(1, 1)
+    state.add_watts(2, 300, IDLE)
     assert (node.node_j, node.coverage()) == (400, 1)
     assert (late.node_j, late.coverage()) == (250, 1)
 
 
 def test_the_first_sample_stands_for_a_short_start_up_but_not_a_long_one():
-    ledger, node = books()
-    ledger.add_watts(2, 100, IDLE)
+    state, node = node_with()
+    state.add_watts(2, 100, IDLE)
     assert (node.node_j, node.coverage()) == (200, 1)
-    ledger, node = books()
-    ledger.add_watts(50, 100, IDLE)
+    state, node = node_with()
+    state.add_watts(50, 100, IDLE)
     assert (node.node_j, node.coverage()) == (50, 0.01)
 
 
 def test_failures_make_a_gap_and_do_not_reset_the_total():
-    ledger, node = books()
-    ledger.add_watts(1, 300, IDLE)
+    state, node = node_with()
+    state.add_watts(1, 300, IDLE)
     for time in 2, 3, 4:
-        ledger.add_failure(time, "broken", IDLE)
-    ledger.add_watts(5, 300, IDLE)
+        state.add_failure(time, "broken", IDLE)
+    state.add_watts(5, 300, IDLE)
     assert (node.node_j, node.coverage(), node.problem) == (600, 0.4, "broken")
 
 
 @pytest.mark.parametrize(("now", "joules", "coverage"), [(2, 200, 1), (10, 100, 0.1)])
 def test_the_last_sample_is_held_only_while_it_is_fresh(now, joules, coverage):
-    ledger, node = books()
-    ledger.add_watts(1, 100, IDLE)
-    ledger.extend(now, IDLE)
+    state, node = node_with()
+    state.add_watts(1, 100, IDLE)
+    state.extend(now, IDLE)
     assert (node.node_j, node.coverage()) == (joules, coverage)
 
 
 def test_a_counter_bridges_a_failed_read_but_not_a_silence_long_enough_for_two_wraps():
-    ledger, node = books()
+    state, node = node_with()
     top = 66_000_000_000
-    ledger.add_counters(0, {"dram": (top - 1_000_000, top)}, IDLE)
-    ledger.add_failure(1, "unreadable", IDLE)
-    ledger.add_counters(2, {"dram": (4_000_000, top)}, IDLE)
+    state.add_counters(0, {"dram": (top - 1_000_000, top)}, IDLE)
+    state.add_failure(1, "unreadable", IDLE)
+    state.add_counters(2, {"dram": (4_000_000, top)}, IDLE)
     assert (node.node_j, node.coverage(), node.problem) == (5, 1, None)
-    ledger.add_counters(200, {"dram": (9_000_000, top)}, IDLE)
+    state.add_counters(200, {"dram": (9_000_000, top)}, IDLE)
     assert (node.node_j, node.coverage()) == (5, 0.01)
     assert "wrapped twice" in node.problem
 
 
 def test_cpu_time_model():
-    ledger, node = books(a="/a", b="/b")
-    ledger.add_watts(1, 400, CpuTimes(4, 2.5, {"a": 1.5, "b": 0.5}))
-    assert (ledger.accounts["a"].joules, ledger.accounts["b"].joules) == (150, 50)
+    state, node = node_with(a="/a", b="/b")
+    state.add_watts(1, 400, CpuTimes(4, 2.5, {"a": 1.5, "b": 0.5}))
+    assert (state.shares["a"].joules, state.shares["b"].joules) == (150, 50)
     assert (node.steps_j, node.other_j, node.node_j) == (200, 50, 400)
 
 
 def test_above_idle_model():
-    ledger, node = books(150, a="/a", b="/b")
-    ledger.add_watts(1, 400, CpuTimes(4, 2.5, {"a": 1.5, "b": 0.5}))
-    assert (ledger.accounts["a"].joules, ledger.accounts["b"].joules) == (150, 50)
-    ledger.add_watts(2, 400, CpuTimes(4, 3.5, {"a": 2.5, "b": 0.5}))
-    assert (ledger.accounts["a"].joules, node.steps_j, node.other_j) == (400, 450, 50)
+    state, node = node_with(150, a="/a", b="/b")
+    state.add_watts(1, 400, CpuTimes(4, 2.5, {"a": 1.5, "b": 0.5}))
+    assert (state.shares["a"].joules, state.shares["b"].joules) == (150, 50)
+    state.add_watts(2, 400, CpuTimes(4, 3.5, {"a": 2.5, "b": 0.5}))
+    assert (state.shares["a"].joules, node.steps_j, node.other_j) == (400, 450, 50)
 
 
 def test_a_step_pays_the_price_of_the_time_in_which_it_ran():
-    ledger, _ = books(cheap="/a", dear="/b")
-    ledger.add_counters(0, {"x": (0, None)}, IDLE)
-    ledger.add_counters(1, {"x": (100_000_000, None)}, CpuTimes(4, 1, {"cheap": 1, "dear": 0}))
-    ledger.add_counters(2, {"x": (500_000_000, None)}, CpuTimes(4, 2, {"cheap": 1, "dear": 1}))
-    assert (ledger.accounts["cheap"].joules, ledger.accounts["dear"].joules) == (25, 100)
+    state, _ = node_with(cheap="/a", dear="/b")
+    state.add_counters(0, {"x": (0, None)}, IDLE)
+    state.add_counters(1, {"x": (100_000_000, None)}, CpuTimes(4, 1, {"cheap": 1, "dear": 0}))
+    state.add_counters(2, {"x": (500_000_000, None)}, CpuTimes(4, 2, {"cheap": 1, "dear": 1}))
+    assert (state.shares["cheap"].joules, state.shares["dear"].joules) == (25, 100)
 
 
 def test_a_step_inside_another_counts_once_in_the_total():
-    ledger, node = books(outer="/a", inner="/a/b", sibling="/a-b")
-    ledger.add_watts(1, 400, CpuTimes(4, 3, {"outer": 2, "inner": 1, "sibling": 1}))
-    assert (ledger.accounts["inner"].joules, node.steps_j, node.other_j) == (100, 300, 0)
+    state, node = node_with(outer="/a", inner="/a/b", sibling="/a-b")
+    state.add_watts(1, 400, CpuTimes(4, 3, {"outer": 2, "inner": 1, "sibling": 1}))
+    assert (state.shares["inner"].joules, node.steps_j, node.other_j) == (100, 300, 0)
 
 
 def test_a_step_that_ends_between_samples_is_counted_among_the_steps():
-    ledger, node = books(a="/a")
-    ledger.add_watts(0, 400, IDLE)
-    final = copy(ledger)
+    state, node = node_with(a="/a")
+    state.add_watts(0, 400, IDLE)
+    final = copy(state)
     final.extend(0.5, CpuTimes(4, 1, {"a": 1}))
-    ledger.close_account("a", final.accounts["a"])
-    ledger.add_watts(1, 400, CpuTimes(4, 1, {}))
-    assert (final.accounts["a"].joules, node.steps_j, node.other_j) == (100, 100, 0)
+    state.remove_share("a", final.shares["a"])
+    state.add_watts(1, 400, CpuTimes(4, 1, {}))
+    assert (final.shares["a"].joules, node.steps_j, node.other_j) == (100, 100, 0)
 
 
 _cpu = st.floats(0, 8)
@@ -111,16 +111,16 @@ _ticks = st.lists(st.tuples(st.floats(0.001, 8), st.none() | st.floats(1, 2000),
 
 @given(_ticks, st.none() | st.floats(0, 500))
 def test_shares_always_add_up(ticks, idle_watts):
-    ledger, node = books(idle_watts, a="/a", b="/b")
+    state, node = node_with(idle_watts, a="/a", b="/b")
     now = busy = a = b = 0
     for seconds, watts, more_busy, more_a, more_b in ticks:
         now, busy, a, b = now + seconds, busy + more_busy, a + more_a, b + more_b
         cpu = CpuTimes(4, busy, {"a": a, "b": b})
         if watts:
-            ledger.add_watts(now, watts, cpu)
+            state.add_watts(now, watts, cpu)
         else:
-            ledger.add_failure(now, "broken", cpu)
-    assert ledger.accounts["a"].joules + ledger.accounts["b"].joules == pytest.approx(node.steps_j)
+            state.add_failure(now, "broken", cpu)
+    assert state.shares["a"].joules + state.shares["b"].joules == pytest.approx(node.steps_j)
     assert min(node.steps_j, node.other_j) >= 0
     assert node.steps_j + node.other_j <= node.node_j + 1e-6
     assert node.covered_s <= node.seen_s + 1e-9

@@ -143,7 +143,7 @@ def test_a_hung_reader_does_not_outlive_a_killed_collector(pdu):
     wait_until(lambda: all(map(gone, hung)))
 
 
-def test_a_lost_ledger_keeps_what_was_counted(sysfs, state_dir):
+def test_a_lost_file_keeps_what_was_counted(sysfs, state_dir):
     tree = Powercap(sysfs)
     with EnergyMeter(load_settings({}), interval=3600) as node:
         tree.use(40)
@@ -153,18 +153,18 @@ def test_a_lost_ledger_keeps_what_was_counted(sysfs, state_dir):
             put(next(state_dir.glob("*/energy/*.json")), "{torn")
             return node.update().problem
 
-        assert wait_until(lost) == "the node's ledger was lost"
+        assert wait_until(lost) == "the node's energy file was lost"
         tree.use(2)
     assert node.read().joules == pytest.approx(42)
 
 
-def test_a_stuck_holder_of_the_ledger_makes_a_late_start_and_a_gap(sysfs, state_dir):
+def test_a_stuck_holder_of_the_lock_makes_a_late_start_and_a_gap(sysfs, state_dir):
     tree, settings = Powercap(sysfs), load_settings({})
     step = StepMeter(settings)
     with EnergyMeter(settings), next(state_dir.glob("*/energy/*.lock")).open("r+") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX, 1)
         step.start()
-        assert step.notes == ["energy: another collector holds the node's ledger"]
+        assert step.notes == ["energy: another collector holds the lock on the node's energy file"]
         tree.use(1000)
         fcntl.lockf(lock, fcntl.LOCK_UN, 1)
         wait_until(lambda: step.read().source)

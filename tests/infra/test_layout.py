@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import defaultdict
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
@@ -46,6 +47,15 @@ def test_reports_need_no_tracker():
     reports = {name: found for name, found in imports_by_module().items() if ".reports." in name}
     assert reports
     assert [name for name, found in reports.items() if any(".trackers" in one for one in found)] == []
+
+
+def test_no_two_classes_share_a_name():
+    homes = defaultdict(list)
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(module_name(path))
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
 def test_imports_run_one_way():

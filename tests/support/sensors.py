@@ -26,7 +26,7 @@ def put(path, value):
 
 
 def has_failed(problem):
-    """Whether a failure is on the books. A reading that is only late may yet come, and close the gap."""
+    """Whether a failure has been recorded. A reading that is only late may yet come, and close the gap."""
     return "gave no answer" in (problem or "") or "sensor failed" in (problem or "")
 
 

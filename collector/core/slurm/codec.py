@@ -15,7 +15,7 @@ from jobacct.collector.core.slurm.wire import (
     NO_VAL,
     NO_VAL64,
     DecodeError,
-    Reader,
+    Unpacker,
     known,
     pack_number,
     pack_string,
@@ -84,22 +84,22 @@ def pack_step(step: StepRecord, release: str | int = DEFAULT_RELEASE) -> bytes:
 
 def unpack(data: bytes, release: str | int = DEFAULT_RELEASE) -> AcctRecord | None:
     """The record that fills `data`, or None if it says that there is no record."""
-    return _read_whole(Reader(data), release)
+    return _read_whole(Unpacker(data), release)
 
 
 def unpack_from(data: bytes, offset: int, release: str | int = DEFAULT_RELEASE) -> tuple[AcctRecord | None, int]:
     """A record inside a longer message, and the offset that follows it."""
-    reader = Reader(data, offset)
+    reader = Unpacker(data, offset)
     return _read(reader, release), reader.offset
 
 
-def _read_whole(reader: Reader, release: str | int) -> AcctRecord | None:
+def _read_whole(reader: Unpacker, release: str | int) -> AcctRecord | None:
     record = _read(reader, release)
     reader.finish()
     return record
 
 
-def _read(reader: Reader, release: str | int) -> AcctRecord | None:
+def _read(reader: Unpacker, release: str | int) -> AcctRecord | None:
     seconds_code = _seconds_code(release)
     if not reader.number("B", "the presence flag"):
         return None
@@ -117,7 +117,7 @@ def _read(reader: Reader, release: str | int) -> AcctRecord | None:
     return AcctRecord(user_us, system_us, frequency, energy, tuple(usage), table)
 
 
-def _read_ids(reader: Reader) -> tuple[int, ...]:
+def _read_ids(reader: Unpacker) -> tuple[int, ...]:
     count = reader.number("I", "the TRES count", most=MOST_TRES)
     start, seen = reader.offset, set()
     ids = reader.numbers("I", count, "tres_ids")
@@ -128,7 +128,7 @@ def _read_ids(reader: Reader) -> tuple[int, ...]:
     return ids
 
 
-def _read_table(reader: Reader, ids: tuple[int, ...]) -> tuple[Tres, ...] | None:
+def _read_table(reader: Unpacker, ids: tuple[int, ...]) -> tuple[Tres, ...] | None:
     start = reader.offset
     count = reader.number("I", "the length of tres_list")
     if count == NO_VAL:
@@ -148,7 +148,7 @@ def _read_table(reader: Reader, ids: tuple[int, ...]) -> tuple[Tres, ...] | None
     return tuple(table)
 
 
-def _read_array(reader: Reader, name: str, expected: int) -> tuple[int, ...]:
+def _read_array(reader: Unpacker, name: str, expected: int) -> tuple[int, ...]:
     start = reader.offset
     if (count := reader.number("I", f"the length of {name}")) != expected:
         raise DecodeError(start, f"{name} has {count} entries, but there are {expected} TRES ids")
@@ -183,7 +183,7 @@ def unpack_frame(data: bytes, release: str | int = DEFAULT_RELEASE) -> AcctRecor
     if (size := frame_size(data)) != len(data):
         problem = "it is truncated" if size > len(data) else "it is too long"
         raise DecodeError(min(size, len(data)), f"{problem}: the frame should have {size} bytes, and has {len(data)}")
-    return _read_whole(Reader(data, FRAME_HEADER.size), release)
+    return _read_whole(Unpacker(data, FRAME_HEADER.size), release)
 
 
 def aggregate_as_slurm(records: Iterable[AcctRecord | None], release: str | int = DEFAULT_RELEASE) -> AcctRecord | None:

@@ -6,7 +6,7 @@ from jobacct.collector.core.slurm.wire import (
     DEFAULT_RELEASE,
     NO_VAL,
     NO_VAL64,
-    Reader,
+    Unpacker,
     known,
     pack_number,
     parse_release,
@@ -50,7 +50,7 @@ def pack_energy(record: EnergyRecord | None, release: str | int = DEFAULT_RELEAS
 
 
 def unpack_energy(data: bytes, release: str | int = DEFAULT_RELEASE) -> EnergyRecord:
-    reader = Reader(data)
+    reader = Unpacker(data)
     values = {name: known(reader.number(code, name), unknown) for name, code, unknown in _layout(release)}
     reader.finish()
     return EnergyRecord(**values)

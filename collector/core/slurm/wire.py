@@ -38,7 +38,7 @@ def parse_release(value: str | int, oldest: str = "20.11") -> str:
     raise InputError(f"{value!r} is not a supported Slurm release: use one of {', '.join(accepted)}")
 
 
-class Reader:
+class Unpacker:
     """Takes fields from a buffer. Nothing is allocated for a count until its bytes are known to be there."""
 
     def __init__(self, data: bytes, offset: int = 0) -> None:
