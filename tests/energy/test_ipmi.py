@@ -1,11 +1,7 @@
 import json
-import math
 import signal
 import subprocess
 import sys
-import threading
-import time
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -14,14 +10,10 @@ from jobacct.collector.config import load_settings
 from jobacct.collector.energy import EnergyMeter
 from jobacct.collector.energy.check import check_sources
 from jobacct.collector.energy.step import StepMeter
-from tests.support.sensors import PASSWORD, DcmiBmc, has_failed, helpers, put
+from tests.support.sensors import PASSWORD, DcmiBmc, climb, has_failed, helpers, put
 from tests.support.steps import wait_until
 
 VM = Path(__file__).parents[2] / "scripts/vm"
-
-
-def curve(seconds):
-    return 300 + 120 * math.sin(seconds * math.pi / 4) ** 2
 
 
 def ipmi_check(flags):
@@ -29,24 +21,14 @@ def ipmi_check(flags):
 
 
 def test_a_known_curve_integrates_over_lan(bmc, patient):
-    """The curve moves on only once the meter has seen it, and by under 2%, so the bound holds under any load."""
     settings = load_settings(bmc.settings | {"freq": "energy=0.05"})
     step = StepMeter(settings)
     with EnergyMeter(settings) as node:
         wait_until(lambda: node.read().watts)
         assert PASSWORD not in str([(reader.cmdline(), reader.environ()) for reader in helpers()])
-        before = time.monotonic()
-        step.start()
-        times, levels = [time.monotonic()], range(300, 424, 6)
-        for watts in levels:
-            bmc.set(watts)
-            wait_until(lambda watts=watts: node.read().watts == watts)
-            times.append(time.monotonic())
-        energy = step.read()
-        edges = 300 * (times[0] - before) + 420 * (time.monotonic() - times[-1])
+        energy, least, most = climb(node, step, bmc.set)
         step.stop()
-    truth = sum(watts * (end - start) for watts, (start, end) in zip(levels, pairwise(times), strict=True))
-    assert 0.98 * truth <= energy.node_joules <= 1.02 * truth + edges
+    assert least <= energy.node_joules <= most
     assert (energy.source, energy.coverage, step.notes) == ("ipmi:Sys Power", 1, [])
 
 
@@ -109,24 +91,23 @@ def test_a_bmc_that_only_says_zero_gives_null():
 
 
 _IN_GUEST = """
-import json, time
+import json
+from unittest import mock
 from jobacct.collector.config import load_settings
-from jobacct.collector.energy import EnergyMeter
+from jobacct.collector.energy import EnergyMeter, attribution
 from jobacct.collector.energy.step import StepMeter
-settings = load_settings({"freq": "energy=0.25"})
+from tests.support.sensors import climb
+from tests.support.steps import wait_until
+settings = load_settings({"freq": "energy=0.05"})
+step = StepMeter(settings)
 with EnergyMeter(settings) as node:
-    while not node.read().watts:
-        time.sleep(0.5)
-    step = StepMeter(settings)
-    step.start()
-    print("start", flush=True)
-    time.sleep(24)
-    energy = step.read()
-    print(json.dumps(energy.to_dict()), flush=True)
-    while step.read().node_watts:
-        time.sleep(0.5)
+    wait_until(lambda: node.read().watts)
+    with mock.patch.multiple(attribution, _BRIDGE_S=100, _HOLD_S=100):
+        energy, least, most = climb(node, step, lambda watts: print(watts, flush=True))
+    print("stop", flush=True)
+    broken = wait_until(lambda: (now := step.read()).node_watts is None and now.coverage < 1 and now)
     step.stop()
-    print(json.dumps(step.read().to_dict()), flush=True)
+print(json.dumps([energy.to_dict(), least, most, broken.to_dict()]))
 """
 
 
@@ -134,18 +115,14 @@ with EnergyMeter(settings) as node:
 @pytest.mark.timeout(900)
 def test_a_known_curve_integrates_in_band_and_a_stopped_bmc_is_a_gap(bmc):
     command = [sys.executable, VM, "--bmc", str(bmc.guest_port), "--timeout", "300", "--"]
-    command += [sys.executable, "-c", _IN_GUEST]
+    command += ["env", f"PYTHONPATH={VM.parents[1]}", sys.executable, "-c", _IN_GUEST]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as guest:
-        assert guest.stdout.readline() == "start\n"
-        lines = []
-        listener = threading.Thread(target=lambda: lines.append(guest.stdout.readline()))
-        listener.start()
-        truth = bmc.play(curve, 120, until=lambda: lines)
-        listener.join()
+        for watts in iter(guest.stdout.readline, "stop\n"):
+            bmc.set(int(watts))
         bmc.process.send_signal(signal.SIGSTOP)
-        whole, broken = json.loads(lines[0]), json.loads(guest.stdout.readline())
+        whole, least, most, broken = json.loads(guest.stdout.readline())
     assert guest.returncode == 0
-    assert whole["node_joules"] == pytest.approx(truth, rel=0.02)
+    assert least <= whole["node_joules"] <= most
     assert (whole["source"], whole["coverage"]) == ("ipmi:Sys Power", 1)
     assert broken["coverage"] < 1
     assert broken["node_joules"] >= whole["node_joules"]

@@ -143,16 +143,23 @@ class SimulatedBmc:
         self.process.kill()
         self.process.communicate()
 
-    def play(self, curve, seconds, until=bool):
-        """Follow `curve(t)`, and return the joules of the values that were really set."""
-        start = before = time.monotonic()
-        joules = 0
-        while before < start + seconds and not until():
-            self.set(watts := 2 * round(curve(before - start) / 2))
-            time.sleep(0.02)
-            now = time.monotonic()
-            joules, before = joules + watts * (now - before), now
-        return joules
+
+def climb(node, step, set_watts):
+    """Start the step, raise the power from 300 W, and return its energy with the least and most joules that are right.
+
+    The power moves on only once the node's meter has seen it, and by 2% at most, so the bounds hold under any load.
+    """
+    before = time.monotonic()
+    step.start()
+    times, levels = [time.monotonic()], range(300, 424, 6)
+    for watts in levels:
+        set_watts(watts)
+        wait_until(lambda watts=watts: node.read().watts == watts)
+        times.append(time.monotonic())
+    energy = step.read()
+    edges = 300 * (times[0] - before) + 420 * (time.monotonic() - times[-1])
+    truth = sum(watts * (end - start) for watts, (start, end) in zip(levels, itertools.pairwise(times), strict=True))
+    return energy, 0.98 * truth, 1.02 * truth + edges
 
 
 class DcmiBmc:
