@@ -112,7 +112,7 @@ def _descendants(record: StepRecord) -> Iterator[Stat]:
         with contextlib.closing(cgroup):
             pids = cgroup.pids()
     else:
-        pids = psutil.pids()
+        pids = procfs.all_pids()
     tasks = {task.pid for task in record.tasks if task.exit.code is None and task.exit.signal is None}
     children: dict[int, list[Stat]] = {}
     family = []

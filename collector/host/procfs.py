@@ -43,10 +43,10 @@ class Stat(NamedTuple):
         return self.state == "Z" and self.threads <= 1
 
 
-def read(pid: int | str, name: str) -> bytes | None:
+def read(pid: int | str, name: str, most_bytes: int = -1) -> bytes | None:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.readall()
+            return file.read(most_bytes)
     except OSError:
         return None
 
@@ -127,12 +127,15 @@ def send_signal(pid: int, start_ticks: int | None, number: int) -> bool:
     return True
 
 
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
 def offspring(pid: int) -> list[int]:
     """A process and its descendants, parents first."""
     children: dict[int, list[int]] = {}
-    for name in os.listdir("/proc"):
-        if name.isdecimal() and (found := status(int(name))):
-            children.setdefault(found.parent, []).append(int(name))
+    for found in filter(None, map(status, all_pids())):
+        children.setdefault(found.parent, []).append(found.pid)
     family = [pid]
     for member in family:
         family += children.pop(member, ())

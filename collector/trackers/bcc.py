@@ -4,7 +4,6 @@ from typing import Any
 
 from jobacct.bpf.bcc_loader import BccLoader
 from jobacct.bpf.libbpf import ffi
-from jobacct.bpf.loader import Loader
 from jobacct.collector.host import procfs
 from jobacct.collector.host.procfs import TICKS_PER_S
 from jobacct.collector.trackers import procstat
@@ -12,7 +11,7 @@ from jobacct.collector.trackers.base import Living, ScopeReading, Setup
 from jobacct.collector.trackers.bpf import BpfTracker
 from jobacct.collector.trackers.bpf_events import PAGE, EventReader
 from jobacct.collector.trackers.proc_scan import ProcScan
-from jobacct.collector.trackers.table import Node, ProcessTable, Scope
+from jobacct.collector.trackers.table import Node, Scope
 
 
 class _Events(EventReader):
@@ -29,18 +28,13 @@ class _Events(EventReader):
 
 class BccTracker(BpfTracker):
     name = "bcc"
+    _loader, _event_reader = BccLoader, _Events
 
     def __init__(self, setup: Setup) -> None:
         self._scan = ProcScan(setup.step)
         self._cpu_s: dict[int, float | None] = {}  # by pid, at the last reading
         self._largest: dict[Scope, int] = {}  # the highest peak of any one living process
         super().__init__(setup)
-
-    def _loader(self) -> Loader:
-        return BccLoader()
-
-    def _event_reader(self, table: ProcessTable) -> EventReader:
-        return _Events(table)
 
     def add_task(self, task: Scope) -> None:
         super().add_task(task)
@@ -107,8 +101,7 @@ class BccTracker(BpfTracker):
             if stat.key not in keys:
                 if not procstat.running_threads(stat.pid):  # its end has been told, or is about to be
                     continue
-                start_s = stat.start_ticks / TICKS_PER_S
-                table.start(stat.key, by_pid.get(stat.parent), stat.pid, stat.comm, start_s, task)
+                table.start_from(stat, by_pid.get(stat.parent), task)
                 table.execed(stat.key, stat.comm, *procstat.read_argv(procfs.living_thread(stat)))
                 keys[stat.key] = by_pid[stat.pid] = stat.key
             node = table.living[keys[stat.key]]

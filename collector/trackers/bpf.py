@@ -19,7 +19,7 @@ from jobacct.collector.trackers import procstat
 from jobacct.collector.trackers.ancestry import assign_family, family_figures
 from jobacct.collector.trackers.base import Figures, Living, ScopeReading, Setup, Tracker, has_memcg
 from jobacct.collector.trackers.bpf_events import PAGE, EventReader
-from jobacct.collector.trackers.table import ProcessTable, Scope
+from jobacct.collector.trackers.table import Scope
 
 _LAST_EVENTS_S = 0.15
 _DRIFT_PROOF_S = 5.0
@@ -41,6 +41,8 @@ def _translated() -> Iterator[None]:
 
 class BpfTracker(Tracker):
     name = "bpf"
+    _loader: type[Loader] = LibbpfLoader
+    _event_reader = EventReader
 
     def __init__(self, setup: Setup) -> None:
         if setup.step.cgroup is None:
@@ -65,12 +67,6 @@ class BpfTracker(Tracker):
                 raise
         if not self._hooks.shared:
             self.remark = f"this step has hooks of its own, as those of the node could not be reached in {FOLDER}"
-
-    def _loader(self) -> Loader:
-        return LibbpfLoader()
-
-    def _event_reader(self, table: ProcessTable) -> EventReader:
-        return EventReader(table)
 
     def _watch(self, scope: Scope, **options: Any) -> Any:
         assert scope.cgroup

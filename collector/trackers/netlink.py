@@ -13,9 +13,8 @@ from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.procfs import TICKS_PER_S, Stat
 from jobacct.collector.trackers import procstat
-from jobacct.collector.trackers.base import Figures, Living, ScopeReading, Setup, Tracker
-from jobacct.collector.trackers.oom_witness import OomWitness
-from jobacct.collector.trackers.proc_scan import ProcScan, Sighting
+from jobacct.collector.trackers.base import Figures, Living, ScopeReading, Setup
+from jobacct.collector.trackers.proc_scan import ScanningTracker, Sighting
 from jobacct.collector.trackers.table import Node, Scope
 
 if TYPE_CHECKING:
@@ -79,8 +78,12 @@ class _EventTotals:
         self.waited_user_s = self.waited_system_s = 0.0
         self.running = self.most_running = self.left = self.virtual_peak_bytes = 0
 
+    def arrive(self) -> None:
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
 
-class NetlinkTracker(Tracker):
+
+class NetlinkTracker(ScanningTracker[_EventTotals]):
     name = "netlink"
 
     def __init__(self, setup: Setup) -> None:
@@ -89,21 +92,14 @@ class NetlinkTracker(Tracker):
         from jobacct.collector.trackers import netlink_sockets  # after that test, because pyroute2 is slow to import
 
         self._wire = netlink_sockets
-        self._step, self._table = setup.step, setup.table
-        self._scan = ProcScan(setup.step)
-        self._oom = OomWitness(setup.step.cgroup)
+        super().__init__(setup, _EventTotals)
         self._members: dict[int, _EventProcess] = {}  # by pid
-        self._books = {setup.step: _EventTotals()}
         self._borrowed = False
         self._suspended_s = 0.0  # what the connector's clock leaves out
         self._unreadable = self._mended = self._wakeups = 0
         self._window_s = 0.0
         self.lost_events = 0
         self._listener = netlink_sockets.Listener(setup.ring_bytes * _BUFFER_PER_RING)
-
-    def add_task(self, task: Scope) -> None:
-        self._scan.tasks.append(task)
-        self._books[task] = _EventTotals()
 
     def task_began(self, task: Scope, may_have_run: bool) -> None:
         stat = self._scan.add_root(task)
@@ -117,14 +113,10 @@ class NetlinkTracker(Tracker):
         self._borrowed = True
         self._look()
 
-    def remove_task(self, task: Scope) -> None:
-        self._scan.remove_task(task)
-        del self._books[task]
-
     def after_reaping(self, task: Scope, wait_status: int, rusage: struct_rusage) -> None:
-        for books in (self._books[self._step], self._books[task]):
-            books.waited_user_s += rusage.ru_utime
-            books.waited_system_s += rusage.ru_stime
+        for totals in (self._totals[self._step], self._totals[task]):
+            totals.waited_user_s += rusage.ru_utime
+            totals.waited_system_s += rusage.ru_stime
 
     # Events
 
@@ -166,13 +158,6 @@ class NetlinkTracker(Tracker):
                 break
             self._table.flush(now_s())
 
-    def _books_of(self, member: _EventProcess) -> list[_EventTotals]:
-        return [self._books[scope] for scope in (self._step, member.node.task) if scope and scope in self._books]
-
-    def _arrive(self, books: _EventTotals) -> None:
-        books.running += 1
-        books.most_running = max(books.most_running, books.running)
-
     def _forked(self, when_s: float, parent_pid: int, tid: int, pid: int) -> None:
         member = self._members.get(pid)
         if tid != pid:
@@ -187,8 +172,8 @@ class NetlinkTracker(Tracker):
             key = pid, when_s
             node = self._table.start(key, parent.key, pid, parent.node.process.comm, when_s)
             member = self._members[pid] = _EventProcess(key, node, when_s, (pid,))
-            for books in self._books_of(member):
-                self._arrive(books)
+            for totals in self._totals_of(member.node):
+                totals.arrive()
 
     def _execed(self, member: _EventProcess, pid: int) -> None:
         """Whichever thread it was now leads, alone. A brief program is gone before its arguments can be read."""
@@ -227,9 +212,9 @@ class NetlinkTracker(Tracker):
             self._unreadable += 1
         if use is not _NOTHING:
             member.ended = _Use(*map(add, member.ended, use)) if member.ended else use
-            for books in self._books_of(member):
-                books.ended = _Use(*map(add, books.ended, use))
-                books.virtual_peak_bytes = max(books.virtual_peak_bytes, exit.virtual_peak_bytes if exit else 0)
+            for totals in self._totals_of(member.node):
+                totals.ended = _Use(*map(add, totals.ended, use))
+                totals.virtual_peak_bytes = max(totals.virtual_peak_bytes, exit.virtual_peak_bytes if exit else 0)
         return exit
 
     def _end(self, pid: int, end_s: float | None, wait_status: int | None) -> None:
@@ -239,11 +224,11 @@ class NetlinkTracker(Tracker):
             process.cpu_s = max(round(member.ended.user_s + member.ended.system_s, 6), process.cpu_s or 0) or None
             process.read_bytes = max(int(member.ended.read_bytes), process.read_bytes or 0)
             process.write_bytes = max(int(member.ended.write_bytes), process.write_bytes or 0)
-        for books in self._books_of(member):
-            books.running -= 1
-            books.left += process.left
+        for totals in self._totals_of(member.node):
+            totals.running -= 1
+            totals.left += process.left
             if last_seen:
-                books.ended = _sum((books.ended, last_seen))
+                totals.ended = _sum((totals.ended, last_seen))
         self._oom.examine(process, wait_status)
         self._table.end(member.key, end_s, wait_status)
 
@@ -264,13 +249,11 @@ class NetlinkTracker(Tracker):
         stat, parent = sighting.stat, self._members.get(sighting.stat.parent)
         if not (threads := procstat.running_threads(stat.pid)):  # its exit may have gone by already
             return None
-        start_s = stat.start_ticks / TICKS_PER_S
-        node = self._table.start(stat.key, parent and parent.key, stat.pid, stat.comm, start_s, sighting.task)
+        node = self._table.start_from(stat, parent and parent.key, sighting.task)
         self._table.execed(stat.key, stat.comm, *procstat.read_argv(next(iter(threads))))
-        node.start_ticks = stat.start_ticks
         member = self._members[stat.pid] = _EventProcess(stat.key, node, now_s(), threads)
-        for books in self._books_of(member):
-            self._arrive(books)
+        for totals in self._totals_of(member.node):
+            totals.arrive()
         return member
 
     def _look(self) -> None:
@@ -290,10 +273,10 @@ class NetlinkTracker(Tracker):
                 continue
             if member := member or self._adopt(sighting):
                 if sighting.task and member.node.task is not sighting.task:
-                    if member.node.task in self._books:
-                        self._books[member.node.task].running -= 1
+                    if member.node.task in self._totals:
+                        self._totals[member.node.task].running -= 1
                     self._table.assign(member.node, sighting.task)
-                    self._arrive(self._books[sighting.task])
+                    self._totals[sighting.task].arrive()
                 if self._read(member, stat, overflowed):
                     unseen.pop(stat.pid, None)
         if dropped and (unseen := {pid: one for pid, one in unseen.items() if members.get(pid) is one}):
@@ -319,12 +302,12 @@ class NetlinkTracker(Tracker):
         families: dict[Scope | None, list[_EventProcess]] = {self._step: list(self._members.values())}
         for member in self._members.values():
             families.setdefault(member.node.task, []).append(member)
-        return {scope: self._reading(scope, books, families.get(scope, [])) for scope, books in self._books.items()}
+        return {scope: self._reading(scope, totals, families.get(scope, [])) for scope, totals in self._totals.items()}
 
-    def _reading(self, scope: Scope, books: _EventTotals, members: list[_EventProcess]) -> ScopeReading:
-        use = _sum((books.ended, *(use for member in members for use in member.threads.values())))
-        if books.waited_user_s + books.waited_system_s > use.user_s + use.system_s:  # records miss the last tick
-            use = use._replace(user_s=books.waited_user_s, system_s=books.waited_system_s)
+    def _reading(self, scope: Scope, totals: _EventTotals, members: list[_EventProcess]) -> ScopeReading:
+        use = _sum((totals.ended, *(use for member in members for use in member.threads.values())))
+        if totals.waited_user_s + totals.waited_system_s > use.user_s + use.system_s:  # records miss the last tick
+            use = use._replace(user_s=totals.waited_user_s, system_s=totals.waited_system_s)
         near: Source = "sampled" if self.lost_events else "attributed"
         whole: Source = near if self.lost_events or self._borrowed else "exact"
         is_step = scope is self._step
@@ -338,12 +321,12 @@ class NetlinkTracker(Tracker):
             "memory.virtual_bytes": (sum(size.virtual_bytes for size in sizes), "sampled"),
             "processes.count": (self._table.count if is_step else scope.started, whole),
             "processes.running": (len(members), whole),
-            "processes.peak": (books.most_running, near),
+            "processes.peak": (totals.most_running, near),
         }
-        if books.left:
-            figures["processes.left"] = books.left, "sampled"
-        if books.virtual_peak_bytes:
-            figures["memory.virtual_peak_bytes"] = books.virtual_peak_bytes, "sampled"
+        if totals.left:
+            figures["processes.left"] = totals.left, "sampled"
+        if totals.virtual_peak_bytes:
+            figures["memory.virtual_peak_bytes"] = totals.virtual_peak_bytes, "sampled"
         ended_peak = self._table.largest_bytes(None if is_step else scope)
         if largest := max((ended_peak, *(size.peak_rss_bytes for size in sizes))):
             figures["memory.peak_bytes"] = largest, "sampled"

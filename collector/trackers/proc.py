@@ -1,6 +1,7 @@
 """The polling tracker. It needs no privilege and no cgroup, and sees only what is there when it looks."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Hashable
 from resource import struct_rusage
 
@@ -8,12 +9,11 @@ import psutil
 
 from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
-from jobacct.collector.host.procfs import TICKS_PER_S, Stat
+from jobacct.collector.host.procfs import Stat
 from jobacct.collector.trackers import procstat
-from jobacct.collector.trackers.base import Figures, Living, ScopeReading, Setup, Tracker
+from jobacct.collector.trackers.base import Figures, Living, ScopeReading, Setup
 from jobacct.collector.trackers.counter_sum import Count, CounterSum
-from jobacct.collector.trackers.oom_witness import OomWitness
-from jobacct.collector.trackers.proc_scan import ProcScan, Sighting
+from jobacct.collector.trackers.proc_scan import ScanningTracker, Sighting
 from jobacct.collector.trackers.table import Node, Scope
 
 _IO = tuple(f"io.{name}" for name in procstat.IoCounters._fields)
@@ -38,40 +38,30 @@ class _PolledProcess:
 
 class _PolledTotals:
     def __init__(self) -> None:
-        self.counter_sums: dict[str, CounterSum] = {}
-        self.totals: dict[str, float] = {}
+        self.counter_sums: dict[str, CounterSum] = defaultdict(CounterSum)
+        self.sums: dict[str, float] = {}
         self.members: list[_PolledProcess] = []
         self.largest_bytes = self.left = self.most_running = 0  # the first: the highest peak of any one process
 
-    def counter_sum(self, key: str) -> CounterSum:
-        return self.counter_sums.get(key) or self.counter_sums.setdefault(key, CounterSum())
-
-    def balance(self) -> None:
+    def add_up(self) -> None:
         self.most_running = max(self.most_running, sum(not member.ended for member in self.members))
         for key in self.counter_sums.keys() | {key for member in self.members for key in member.counters}:
             entries: dict[Hashable, Count] = {
                 member.stat.key: Count(member.parent, *member.counters.get(key, (0, 0))) for member in self.members
             }
-            self.totals[key] = max(self.counter_sum(key).update(entries), 0)
+            self.sums[key] = max(self.counter_sums[key].update(entries), 0)
 
 
-class ProcTracker(Tracker):
+class ProcTracker(ScanningTracker[_PolledTotals]):
     name = "proc"
 
     def __init__(self, setup: Setup) -> None:
-        self._step, self._table = setup.step, setup.table
+        super().__init__(setup, _PolledTotals, with_zombies=True)
         self._measure = setup.settings.proc_memory
-        self._scan = ProcScan(setup.step, psutil.pids, with_zombies=True)
-        self._oom = OomWitness(setup.step.cgroup)
         self._members: dict[int, _PolledProcess] = {}  # by pid, parents first
         self._reaped: dict[Scope, _PolledProcess] = {}  # tasks whose rusage is about to come
-        self._books = {setup.step: _PolledTotals()}
         if setup.step.cgroup is None:
             self.blind_spot = "measured by polling alone: what orphans used since they were last seen is missing"
-
-    def add_task(self, task: Scope) -> None:
-        self._scan.tasks.append(task)
-        self._books[task] = _PolledTotals()
 
     def task_began(self, task: Scope, may_have_run: bool) -> None:
         stat = self._scan.add_root(task)
@@ -79,15 +69,11 @@ class ProcTracker(Tracker):
             self._poll(adopting=task)
         elif stat:
             self._members[stat.pid] = self._admit(Sighting(stat, task), None)
-            books = self._books[self._step]
-            books.most_running = max(books.most_running, len(self._table.living))
+            totals = self._totals[self._step]
+            totals.most_running = max(totals.most_running, len(self._table.living))
 
     def adopt_step(self) -> None:
         self._poll(adopting=self._step)
-
-    def remove_task(self, task: Scope) -> None:
-        self._scan.remove_task(task)
-        del self._books[task]
 
     def before_reaping(self, task: Scope) -> None:
         member = self._members.get(task.pid or 0)
@@ -112,19 +98,13 @@ class ProcTracker(Tracker):
         if not member.stat.has_reaped:
             procstat.raise_peak(process, rusage.ru_maxrss * 1024)
         self._end(member, now_s(), wait_status)
-        for books in self._books_of(member):
-            books.largest_bytes = max(books.largest_bytes, rusage.ru_maxrss * 1024)
-
-    def _books_of(self, member: _PolledProcess) -> list[_PolledTotals]:
-        return [self._books[scope] for scope in (self._step, member.node.task) if scope and scope in self._books]
+        for totals in self._totals_of(member.node):
+            totals.largest_bytes = max(totals.largest_bytes, rusage.ru_maxrss * 1024)
 
     def _admit(self, sighting: Sighting, parent: _PolledProcess | None) -> _PolledProcess:
-        stat, parent_key = sighting.stat, parent and parent.stat.key
-        node = self._table.start(
-            stat.key, parent_key, stat.pid, stat.comm, stat.start_ticks / TICKS_PER_S, sighting.task
-        )
-        node.start_ticks, node.process.argv = stat.start_ticks, None
-        return _PolledProcess(stat, node)
+        node = self._table.start_from(sighting.stat, parent and parent.stat.key, sighting.task)
+        node.process.argv = None
+        return _PolledProcess(sighting.stat, node)
 
     def _poll(self, adopting: Scope | None = None) -> None:
         before, members = self._members, dict[int, _PolledProcess]()
@@ -141,17 +121,17 @@ class ProcTracker(Tracker):
             member.parent = parent and parent.stat.key
             if sighting.left:
                 member.node.process.left = True
-                for books in self._books_of(member):
-                    books.left += 1
+                for totals in self._totals_of(member.node):
+                    totals.left += 1
                 continue
             joins = sighting.task is not None and member.node.task is not sighting.task
             if sighting.task and joins:
                 self._table.assign(member.node, sighting.task)
             self._look(member, stat)
             if adopting and (new or joins):  # the children that it reaped before it came are not the step's
-                for books in self._books_of(member)[0 if new else 1 :]:
+                for totals in self._totals_of(member.node)[0 if new else 1 :]:
                     for key, (_, reaped) in member.counters.items():
-                        books.counter_sum(key).leave_out(reaped)
+                        totals.counter_sums[key].leave_out(reaped)
             if stat.ended:
                 self._end(member, None, stat.wait_status or (0 if member.traceable else None))
             members[pid] = member
@@ -159,18 +139,18 @@ class ProcTracker(Tracker):
         for member in gone:
             self._end(member, None, None)
         self._members = members
-        self._balance([*(member for member in gone if member.has_rusage), *members.values()])
+        self._add_up([*(member for member in gone if member.has_rusage), *members.values()])
         self._oom.polled()
 
-    def _balance(self, members: list[_PolledProcess]) -> None:
-        for books in self._books.values():
-            books.members = []
+    def _add_up(self, members: list[_PolledProcess]) -> None:
+        for totals in self._totals.values():
+            totals.members = []
         for member in members:
-            for books in self._books_of(member):
-                books.members.append(member)
-                books.largest_bytes = max(books.largest_bytes, member.node.process.peak_rss_bytes or 0)
-        for books in self._books.values():
-            books.balance()
+            for totals in self._totals_of(member.node):
+                totals.members.append(member)
+                totals.largest_bytes = max(totals.largest_bytes, member.node.process.peak_rss_bytes or 0)
+        for totals in self._totals.values():
+            totals.add_up()
 
     def _look(self, member: _PolledProcess, stat: Stat) -> None:
         process, counters = member.node.process, member.counters
@@ -222,27 +202,25 @@ class ProcTracker(Tracker):
 
     def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
         self._poll()
-        return {scope: self._reading(scope, books) for scope, books in self._books.items()}
+        return {scope: self._reading(scope, totals) for scope, totals in self._totals.items()}
 
-    def _reading(self, scope: Scope, books: _PolledTotals) -> ScopeReading:
-        running = [member for member in books.members if not member.ended]
-        known: dict[str, float] = {
-            key: round(v, 6) if key.endswith("_s") else int(v) for key, v in books.totals.items()
-        }
+    def _reading(self, scope: Scope, totals: _PolledTotals) -> ScopeReading:
+        running = [member for member in totals.members if not member.ended]
+        known: dict[str, float] = {key: round(v, 6) if key.endswith("_s") else int(v) for key, v in totals.sums.items()}
         if "cpu.user_s" in known:
             known["cpu.total_s"] = round(known["cpu.user_s"] + known["cpu.system_s"], 6)
         known["processes.count"] = self._table.count if scope is self._step else scope.started
         known["processes.running"] = len(running)
         if known["processes.count"]:
-            known["processes.peak"] = max(books.most_running, 1)
-        if books.left:
-            known["processes.left"] = books.left
+            known["processes.peak"] = max(totals.most_running, 1)
+        if totals.left:
+            known["processes.left"] = totals.left
         sizes = [member.memory_bytes for member in running if member.memory_bytes is not None]
         if sizes or not running:
             known["memory.current_bytes"] = sum(sizes)
             known["memory.virtual_bytes"] = sum(member.virtual_bytes for member in running)
-        if books.largest_bytes and self._measure != "noshared":
-            known["memory.peak_bytes"] = books.largest_bytes
+        if totals.largest_bytes and self._measure != "noshared":
+            known["memory.peak_bytes"] = totals.largest_bytes
         figures: Figures = {key: (value, "sampled") for key, value in known.items()}
         return ScopeReading(figures, tuple(member.stat.cpu for member in running if member.busy)[:_BUSY_CPUS])
 

@@ -2,17 +2,20 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Generic, NamedTuple, TypeVar
 
 from jobacct.collector.host import procfs
 from jobacct.collector.host.procfs import Stat
+from jobacct.collector.trackers.base import Setup, Tracker
+from jobacct.collector.trackers.oom_witness import OomWitness
 from jobacct.collector.trackers.procstat import read_environment
-from jobacct.collector.trackers.table import Scope
+from jobacct.collector.trackers.table import Node, Scope
 
 _EXEC_PATIENCE_S = 1.0
 
 Key = tuple[int, int]  # pid and start ticks
+Totals = TypeVar("Totals")
 
 
 class Sighting(NamedTuple):
@@ -21,16 +24,10 @@ class Sighting(NamedTuple):
     left: bool = False  # alive, but no longer in the step's cgroup
 
 
-def _all_pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
-
-
 class ProcScan:
-    def __init__(
-        self, step: Scope, all_pids: Callable[[], Iterable[int]] = _all_pids, with_zombies: bool = False
-    ) -> None:
+    def __init__(self, step: Scope, with_zombies: bool = False) -> None:
         """A cgroup does not list its zombies. `with_zombies` finds them, by reading each new pid of the node once."""
-        self._step, self._all_pids, self._with_zombies = step, all_pids, with_zombies
+        self._step, self._with_zombies = step, with_zombies
         self._strangers: set[int] = set()
         self.tasks: list[Scope] = []
         self._roots: dict[Key, Scope] = {}
@@ -58,9 +55,9 @@ class ProcScan:
         """
         cgroup = self._step.cgroup
         listed = self._listing() if cgroup else {}
-        pids = listed.keys() | known.keys() if cgroup else set(self._all_pids())
+        pids = listed.keys() | known.keys() if cgroup else set(procfs.all_pids())
         if cgroup and self._with_zombies:
-            everyone = set(self._all_pids())
+            everyone = set(procfs.all_pids())
             self._strangers &= everyone
             pids |= everyone - self._strangers
         stats = sorted(filter(None, map(procfs.status, pids)), key=lambda stat: stat.start_ticks)
@@ -146,6 +143,27 @@ class ProcScan:
         self._groups = {pid: group for pid, group in self._groups.items() if pid in in_use and self._still_ours(pid)}
         for keys in (self._unmarked, self._stuck):
             keys.intersection_update(stat.key for stat in stats)
+
+
+class ScanningTracker(Tracker, Generic[Totals]):
+    """Finds processes in /proc, and keeps each scope's totals itself, since the kernel keeps none for it."""
+
+    def __init__(self, setup: Setup, new_totals: Callable[[], Totals], with_zombies: bool = False) -> None:
+        self._step, self._table = setup.step, setup.table
+        self._scan = ProcScan(setup.step, with_zombies)
+        self._oom = OomWitness(setup.step.cgroup)
+        self._new_totals, self._totals = new_totals, {setup.step: new_totals()}
+
+    def add_task(self, task: Scope) -> None:
+        self._scan.tasks.append(task)
+        self._totals[task] = self._new_totals()
+
+    def remove_task(self, task: Scope) -> None:
+        self._scan.remove_task(task)
+        del self._totals[task]
+
+    def _totals_of(self, node: Node) -> list[Totals]:
+        return [self._totals[scope] for scope in (self._step, node.task) if scope and scope in self._totals]
 
 
 def _parents_first(stats: list[Stat]) -> list[Stat]:

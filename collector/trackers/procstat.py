@@ -8,6 +8,7 @@ from jobacct.collector.core.record import Process
 from jobacct.collector.host import procfs
 from jobacct.collector.host.procfs import Stat, living_thread, thread_ids
 
+# With PR_SET_MM_MAP, any process can make its `cmdline` or `environ` as long as its address space.
 _MOST_ARGV_BYTES = 1024  # as the BPF tracker keeps
 _MOST_ENVIRONMENT_BYTES = 6 << 20  # all that execve takes
 
@@ -47,24 +48,15 @@ def cpu_clock_s(pid: int) -> float | None:
         return None
 
 
-def _read_start(tid: int, name: str, most_bytes: int) -> bytes:
-    """With PR_SET_MM_MAP, any process can make its `cmdline` or `environ` as long as its address space."""
-    try:
-        with open(f"/proc/{tid}/{name}", "rb", buffering=0) as file:
-            return file.read(most_bytes)
-    except OSError:
-        return b""
-
-
 def read_argv(tid: int, most_bytes: int = _MOST_ARGV_BYTES) -> tuple[list[str] | None, bool]:
     """The arguments, and whether they were cut short."""
-    data = _read_start(tid, "cmdline", most_bytes + 1)
+    data = procfs.read(tid, "cmdline", most_bytes + 1) or b""
     words = os.fsdecode(data[:most_bytes]).removesuffix("\0").split("\0")
     return words if data else None, len(data) > most_bytes
 
 
 def read_environment(pid: int) -> bytes:
-    return _read_start(pid, "environ", _MOST_ENVIRONMENT_BYTES)
+    return procfs.read(pid, "environ", _MOST_ENVIRONMENT_BYTES) or b""
 
 
 def raise_peak(process: Process, rss_bytes: int) -> None:

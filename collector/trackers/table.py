@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from itertools import islice
 
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.core.commands import OTHER_COMMANDS, add_process
 from jobacct.collector.core.record import CommandTotal, Exit, Process
+from jobacct.collector.host.procfs import TICKS_PER_S, Stat
 
 _MOST_COMMANDS = 1000
 _MOST_ANCESTORS = 12
@@ -76,6 +78,12 @@ class ProcessTable:
                 task = task or parent.task
         if task and node.task is not task:
             self.assign(node, task)
+        return node
+
+    def start_from(self, stat: Stat, parent_key: Hashable, task: Scope | None) -> Node:
+        """Add a process that was found in /proc, keyed by its pid and start."""
+        node = self.start(stat.key, parent_key, stat.pid, stat.comm, stat.start_ticks / TICKS_PER_S, task)
+        node.start_ticks = stat.start_ticks
         return node
 
     def assign(self, node: Node, task: Scope) -> None:
@@ -150,7 +158,4 @@ class ProcessTable:
 
     def costliest(self, count: int) -> list[CommandTotal]:
         ranked = sorted(self._commands.values(), key=lambda total: -(total.cpu_s or 0))[:count]
-        return [
-            CommandTotal(t.comm, t.count, t.cpu_s and round(t.cpu_s, 6), t.peak_rss_bytes, t.read_bytes, t.write_bytes)
-            for t in ranked
-        ]
+        return [replace(total, cpu_s=total.cpu_s and round(total.cpu_s, 6)) for total in ranked]
