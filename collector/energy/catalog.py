@@ -27,6 +27,36 @@ def site_sources() -> dict[str, Any]:
     return {point.name.lower(): point for point in entry_points(group="jobacct.energy_sources")}
 
 
+def _require_bmc(settings: Settings) -> None:
+    """Check what can be checked without talking to the BMC."""
+    from importlib.util import find_spec
+
+    device = settings.ipmi_device
+    if settings.ipmi_host:
+        bmc_password(settings)
+    elif not os.path.exists(device):
+        raise NoSensorError(
+            f"there is no {device}", "on a host with a BMC run 'modprobe -a ipmi_si ipmi_devintf', or set ipmi_host"
+        )
+    elif not os.access(device, os.R_OK | os.W_OK, effective_ids=True):
+        raise DeniedError(f"cannot open {device}: Permission denied", "run jobacct as root")
+    if not find_spec("pyipmi"):
+        raise NoSensorError("python-ipmi is not installed", "run 'pip install python-ipmi[rmcpplus]'")
+
+
+def bmc_password(settings: Settings) -> bytes:
+    if not settings.ipmi_password_file:
+        return (settings.ipmi_password or "").encode("utf-8", "surrogateescape")
+    try:
+        with open(settings.ipmi_password_file, "rb") as file:
+            return file.readline(256).rstrip(b"\r\n")
+    except OSError as error:
+        reason = f"cannot read {settings.ipmi_password_file}: {error.strerror}"
+        if isinstance(error, PermissionError):
+            raise DeniedError(reason, "run jobacct as root") from error
+        raise NoSensorError(reason, "correct ipmi_password_file") from error
+
+
 def probe(name: str, settings: Settings) -> Choice:
     """Raises NoSensorError if the source cannot work here. Waits for no sensor."""
     if name in _QUICK:
@@ -35,9 +65,7 @@ def probe(name: str, settings: Settings) -> Choice:
         Hwmon(settings)
         return Choice(name, None, repr((sysfs(), settings.hwmon_sensors)))
     if name == "ipmi":
-        from jobacct.collector.energy.ipmi import require_bmc
-
-        require_bmc(settings)
+        _require_bmc(settings)
         bmc = (settings.ipmi_host, settings.ipmi_port) if settings.ipmi_host else settings.ipmi_device
         return Choice(name, None, repr((bmc, settings.ipmi_sensors)))
     if name not in (sites := site_sources()):

@@ -1,13 +1,17 @@
-"""A BMC's power reading, through python-ipmi. All but `require_bmc` may block, and runs in the reader process."""
+"""A BMC's power reading, through python-ipmi. It may block, so it runs in the reader process."""
 
 import contextlib
-import importlib.util
-import os
 import re
 from typing import Any
 
+import pyipmi
+from pyipmi.errors import CompletionCodeError, DecodingError
+from pyipmi.interfaces import create_interface
+from pyipmi.sdr import SdrCommon, SdrFullSensorRecord
+
 from jobacct.collector.config import Settings
-from jobacct.collector.energy.source import BadReadingError, DeniedError, NoSensorError, Sample, checked_watts
+from jobacct.collector.energy.catalog import bmc_password
+from jobacct.collector.energy.source import BadReadingError, NoSensorError, Sample, checked_watts
 
 _BMC = 0x20
 _UNIT_WATTS = 6
@@ -17,44 +21,13 @@ _MOST_RECORDS = 4096  # a BMC's list can loop
 _WHOLE_NODE = r"(?i)sys|total|node|platform|consum|^power( meter)?$"
 
 
-def require_bmc(settings: Settings) -> None:
-    """Check what can be checked without talking to the BMC."""
-    device = settings.ipmi_device
-    if settings.ipmi_host:
-        _password(settings)
-    elif not os.path.exists(device):
-        raise NoSensorError(
-            f"there is no {device}", "on a host with a BMC run 'modprobe -a ipmi_si ipmi_devintf', or set ipmi_host"
-        )
-    elif not os.access(device, os.R_OK | os.W_OK, effective_ids=True):
-        raise DeniedError(f"cannot open {device}: Permission denied", "run jobacct as root")
-    if not importlib.util.find_spec("pyipmi"):
-        raise NoSensorError("python-ipmi is not installed", "run 'pip install python-ipmi[rmcpplus]'")
-
-
-def _password(settings: Settings) -> bytes:
-    if not settings.ipmi_password_file:
-        return (settings.ipmi_password or "").encode("utf-8", "surrogateescape")
-    try:
-        with open(settings.ipmi_password_file, "rb") as file:
-            return file.readline(256).rstrip(b"\r\n")
-    except OSError as error:
-        reason = f"cannot read {settings.ipmi_password_file}: {error.strerror}"
-        if isinstance(error, PermissionError):
-            raise DeniedError(reason, "run jobacct as root") from error
-        raise NoSensorError(reason, "correct ipmi_password_file") from error
-
-
 def _connect(settings: Settings) -> Any:
-    import pyipmi
-    from pyipmi.interfaces import create_interface
-
     if settings.ipmi_host:
         kind = "rmcpplus" if settings.ipmi_interface == "lanplus" else "rmcp"
         # No keep-alive: it would be a second query in flight. A session that lapses is opened again.
         bmc = pyipmi.create_connection(create_interface(kind, keep_alive_interval=0, max_retries=1))
         bmc.session.set_session_type_rmcp(settings.ipmi_host, settings.ipmi_port)
-        bmc.session.set_auth_type_user(settings.ipmi_user or "", _password(settings))
+        bmc.session.set_auth_type_user(settings.ipmi_user or "", bmc_password(settings))
         bmc.session.set_priv_level("user")
     else:
         bmc = pyipmi.create_connection(create_interface("ipmidev", settings.ipmi_device, settings.energy_timeout))
@@ -66,8 +39,6 @@ def _connect(settings: Settings) -> Any:
 class Ipmi:
     def __init__(self, settings: Settings, memo: list[str] | None = None) -> None:
         """`memo` is that of an earlier reader of this BMC. Listing a BMC's sensors can take many seconds."""
-        from pyipmi.sdr import SdrCommon
-
         self._bmc = _connect(settings)
         try:
             self.memo = memo or self._find_sensors(settings.ipmi_sensors)
@@ -80,8 +51,6 @@ class Ipmi:
 
     def _find_sensors(self, wanted: tuple[str, ...]) -> list[str]:
         """DCMI modes, and sensor records in hexadecimal."""
-        from pyipmi.errors import CompletionCodeError, DecodingError
-
         if wanted:
             records = [] if all(name.lower() in _DCMI_MODES for name in wanted) else self._watt_records()
             return [name.lower() if name.lower() in _DCMI_MODES else _pick(records, name) for name in wanted]
@@ -95,8 +64,6 @@ class Ipmi:
         return ["dcmi"]  # nothing else is on offer, and it may yet begin to measure
 
     def _watt_records(self) -> list[Any]:
-        from pyipmi.sdr import SdrFullSensorRecord
-
         records = (record for _, record in zip(range(_MOST_RECORDS), self._bmc.sdr_repository_entries(), strict=False))
         return [
             record
@@ -118,8 +85,6 @@ class Ipmi:
         return float(record.convert_sensor_raw_to_value(reply.sensor_reading))
 
     def read(self) -> Sample:
-        from pyipmi.errors import CompletionCodeError
-
         try:
             # One of two supplies may rightly read 0 W, so only the sum of sensors has to be plausible.
             watts = sum(self._dcmi_watts(s) if isinstance(s, str) else self._sensor_watts(s) for s in self._sensors)

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import JobacctError
@@ -16,9 +16,6 @@ from jobacct.collector.energy.attribution import Attribution, CpuTimes, Share
 from jobacct.collector.energy.catalog import Choice
 from jobacct.collector.energy.shared import BusyError, SharedAttribution
 from jobacct.collector.energy.source import BadReadingError, read_words
-
-if TYPE_CHECKING:
-    from jobacct.collector.energy.reader import SensorReader
 
 _QUICK_INTERVAL_S = 1.0
 _SLOW_INTERVAL_S = 2.0
@@ -203,8 +200,10 @@ class Sampler:
                     state, until = self._take_turn(reply)
                 reply = None
                 if state and not self._choice.quick:
+                    from jobacct.collector.energy.reader import SensorReader
+
                     with self._noting_faults():
-                        reader = reader or self._new_reader()
+                        reader = reader or SensorReader(self._choice.name, self._settings)
                         if not reader.busy and reader.next_query_at(state.interval()) <= time.monotonic():
                             reader.ask(state.memo)
                         if reader.busy:
@@ -222,11 +221,6 @@ class Sampler:
             with self._guard:
                 if not self._running:
                     os.close(self._wake)
-
-    def _new_reader(self) -> "SensorReader":
-        from jobacct.collector.energy.reader import SensorReader
-
-        return SensorReader(self._choice.name, self._settings)
 
     def _take_turn(self, reply: dict[str, Any] | None) -> tuple[Attribution | None, float]:
         """The node's state, if this meter is the sampler, and when to look again."""

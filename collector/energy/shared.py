@@ -55,15 +55,14 @@ class SharedAttribution:
     def mutex(self) -> Iterator[None]:
         """Waits its turn in a crowd that is moving, but not for a holder that is stuck."""
         now = moved_at = 0.0
-        saved_ns = None
+        stamp = None
         while True:
             try:
                 self._lock(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, 0)
                 break
             except (BlockingIOError, PermissionError):
-                with contextlib.suppress(FileNotFoundError):
-                    if saved_ns != (saved_ns := os.stat(f"{self._base}.json").st_mtime_ns):
-                        moved_at = now
+                if stamp != (stamp := self.stamp()):
+                    moved_at = now
                 if now > min(moved_at + _PATIENCE_S, _LONGEST_WAIT_S):
                     raise BusyError("another collector holds the lock on the node's energy file") from None
                 before = time.monotonic()

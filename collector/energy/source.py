@@ -26,7 +26,8 @@ class Source(Protocol):
     def read(self) -> Sample:
         """Any exception makes a gap. Its text goes into the record, so it must hold no secret."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return None
 
 
 class NoSensorError(UnavailableError):

@@ -10,6 +10,7 @@ from jobacct.collector.energy.source import (
     DeniedError,
     NoSensorError,
     Sample,
+    Source,
     read_number,
     read_words,
 )
@@ -40,7 +41,7 @@ def _require_counter(path: str) -> None:
             raise NoSensorError(str(error), "look for the driver's complaint in dmesg") from error
 
 
-class Rapl:
+class Rapl(Source):
     """A package holds its cores but not its DRAM; psys overlaps both; the MMIO driver shows a package again."""
 
     def __init__(self, settings: Settings) -> None:
@@ -91,11 +92,8 @@ class Rapl:
         }
         return Sample(counters=counters, detail=self._detail)
 
-    def close(self) -> None:
-        pass
 
-
-class PmCounters:
+class PmCounters(Source):
     """HPE Cray's node counter, in whole joules."""
 
     def __init__(self, settings: Settings) -> None:
@@ -107,11 +105,8 @@ class PmCounters:
     def read(self) -> Sample:
         return Sample(counters={"node": Counter(read_number(self._path) * 1_000_000)})
 
-    def close(self) -> None:
-        pass
 
-
-class Hwmon:
+class Hwmon(Source):
     """Most hwmon power files belong to a GPU, a fan or one supply, so only whole-node meters are found unasked."""
 
     _NODE_METERS = ("power_meter/power1_average", "aem/energy1_input")
@@ -158,6 +153,3 @@ class Hwmon:
         if self._counts:
             return Sample(counters={path: Counter(read_number(path)) for path in self._paths}, detail=detail)
         return Sample(watts=sum(read_number(path) for path in set(self._paths)) / 1e6, detail=detail)
-
-    def close(self) -> None:
-        pass
