@@ -31,11 +31,9 @@ class Ring:
         # Edge-triggered, so that it is ready when the kernel asks for a wake-up and not whenever there is a record.
         self._wakeups = select.epoll()
         self._wakeups.register(self._fd, select.EPOLLIN | select.EPOLLET)
-        self._installer = threading.Thread(target=self._install, name="jobacct-ring", daemon=True)
+        entry = rings_fd, self._slot, ffi.new("int *", self._fd), 0
+        self._installer = threading.Thread(target=lib.bpf_map_update_elem, args=entry, name="jobacct-ring", daemon=True)
         self._installer.start()
-
-    def _install(self) -> None:
-        library().bpf_map_update_elem(self._rings_fd, self._slot, ffi.new("int *", self._fd), 0)
 
     def wait_until_installed(self) -> None:
         """The update takes effect at once, but its system call then sits out an RCU grace period, which we need not."""

@@ -8,7 +8,7 @@ import signal
 import time
 from typing import Self
 
-from jobacct.cgroup.group import Cgroup, CgroupError, write_file
+from jobacct.cgroup.group import Cgroup, CgroupError, read_file, write_file
 
 CONTROLLERS = ("cpu", "io", "memory", "pids")
 
@@ -19,10 +19,9 @@ def hand_down_controllers(folder: str) -> None:
     The caller makes sure that it holds no process: enabling cpu or pids beside one would make it a threaded domain,
     whose children cannot be used.
     """
-    with open(f"{folder}/cgroup.controllers", "rb") as has, open(f"{folder}/cgroup.subtree_control", "rb") as gives:
-        missing = set(has.read().decode().split()) - set(gives.read().decode().split())
+    has, gives = (read_file(f"{folder}/cgroup.{name}").split() for name in ("controllers", "subtree_control"))
     for name in CONTROLLERS:
-        if name in missing:
+        if name in has and name not in gives:
             with contextlib.suppress(OSError):  # one at a time: cpu is refused while real-time tasks run
                 write_file(f"{folder}/cgroup.subtree_control", f"+{name}")
 

@@ -93,6 +93,11 @@ class Cgroup:
         return "frozen 1" in (self.read("cgroup.events") or "")
 
 
+def read_file(path: str) -> str:
+    with open(path, "rb") as file:
+        return os.fsdecode(file.read())
+
+
 def write_file(name: str, value: object, dir_fd: int | None = None) -> None:
     fd = os.open(name, os.O_WRONLY, dir_fd=dir_fd)
     try:

@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from jobacct.cgroup.group import CgroupError
+from jobacct.cgroup.group import CgroupError, read_file
 
 
 class Hierarchy(NamedTuple):
@@ -21,7 +21,7 @@ class Hierarchy(NamedTuple):
     def folder_of(self, pid: int | str = "self") -> str | None:
         """None also if the process has gone."""
         try:
-            return self.folder(cgroup_name(_read(f"/proc/{pid}/cgroup")))
+            return self.folder(cgroup_name(read_file(f"/proc/{pid}/cgroup")))
         except (FileNotFoundError, ProcessLookupError):
             return None
 
@@ -65,12 +65,7 @@ def choose_hierarchy(mountinfo: str, membership: str) -> Hierarchy:
 
 
 def find_hierarchy() -> Hierarchy:
-    return choose_hierarchy(_read("/proc/self/mountinfo"), _read("/proc/self/cgroup"))
-
-
-def _read(path: str) -> str:
-    with open(path, "rb") as file:
-        return os.fsdecode(file.read())
+    return choose_hierarchy(read_file("/proc/self/mountinfo"), read_file("/proc/self/cgroup"))
 
 
 def _unescape(field: str) -> str:

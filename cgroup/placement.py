@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from jobacct.cgroup import systemd
 from jobacct.cgroup.container import CONTROLLERS, OwnCgroup, hand_down_controllers
-from jobacct.cgroup.group import Cgroup, CgroupError, write_file
+from jobacct.cgroup.group import Cgroup, CgroupError, read_file, write_file
 from jobacct.cgroup.hierarchy import Hierarchy
 
 _BASE = "jobacct"
@@ -92,8 +92,7 @@ def _ensure(folder: str) -> None:
 
 
 def _members(folder: str) -> list[str]:
-    with open(f"{folder}/cgroup.procs", "rb") as file:
-        return file.read().decode().split()
+    return read_file(f"{folder}/cgroup.procs").split()
 
 
 def _vacate(own: str) -> bool:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jobacct.cgroup.group import Cgroup
+from jobacct.cgroup.group import Cgroup, read_file
 
 
 class CpuStat(NamedTuple):
@@ -96,8 +96,7 @@ def _devices_below(folder: str) -> list[str]:
             below = os.path.realpath(f"{folder}/slaves/{name}")
             if os.path.exists(f"{below}/partition"):  # io.stat names whole disks
                 below = os.path.dirname(below)
-            with open(f"{below}/dev", "rb") as file:
-                found += [file.read().decode().strip(), *_devices_below(below)]
+            found += [read_file(f"{below}/dev").strip(), *_devices_below(below)]
     except OSError:
         pass
     return found

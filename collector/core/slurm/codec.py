@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.record import StepRecord
@@ -188,10 +189,8 @@ def unpack_frame(data: bytes, release: str | int = DEFAULT_RELEASE) -> AcctRecor
 
 def aggregate_as_slurm(records: Iterable[AcctRecord | None], release: str | int = DEFAULT_RELEASE) -> AcctRecord | None:
     """`aggregate`, but with sums that wrap, and that turn into sentinels on the way, as Slurm's do."""
-    result = None
-    for record in records:
-        if record is not None:
-            result = record if result is None else _add_as_slurm(result, record)
+    present = filter(None, records)
+    result = (first := next(present, None)) and reduce(_add_as_slurm, present, first)
     if result is not None and _seconds_code(release) == "I":
         result = replace(result, user_us=_saturated(result.user_us), system_us=_saturated(result.system_us))
     return result

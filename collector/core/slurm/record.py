@@ -5,6 +5,7 @@ Records are immutable, so one can be shared between threads, and stands as its o
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from resource import struct_rusage
 from typing import Any, NamedTuple, Self
 
@@ -138,11 +139,8 @@ def _sampled(tally: Tally, value: int | None) -> Tally:
 
 def aggregate(records: Iterable[AcctRecord | None]) -> AcctRecord | None:
     """Fold records left to right, starting from the first, by Slurm's rules. None, "no record", changes nothing."""
-    result = None
-    for record in records:
-        if record is not None:
-            result = record if result is None else add(result, record)
-    return result
+    present = filter(None, records)
+    return (first := next(present, None)) and reduce(add, present, first)
 
 
 def add(into: AcctRecord, source: AcctRecord) -> AcctRecord:
