@@ -16,6 +16,10 @@ def _escape(char: str) -> str:
     return char.encode("unicode_escape").decode()
 
 
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
 def spreadsheet_cell(text: str) -> str:
     """Text that a spreadsheet will not take for a formula."""
     text = printable(text)

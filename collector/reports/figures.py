@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.core.text import format_bytes, format_seconds
+from jobacct.collector.core.text import clipped, format_bytes, format_seconds
 from jobacct.collector.reports.analysis import Analysis
 from jobacct.collector.reports.findings import Finding, cores_used, cpus_text, end_is_unseen, exit_text, rank_text
 
@@ -18,10 +18,6 @@ class Headline(NamedTuple):
     value: str
     remark: str = ""
     share: float | None = None  # of what was requested
-
-
-def clipped(text: str, most: int) -> str:
-    return text if len(text) <= most else text[: most - 3] + "..."
 
 
 def command_text(record: StepRecord, most: int = 300) -> str:

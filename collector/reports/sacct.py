@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from datetime import datetime
+from typing import cast
 
 from jobacct.collector.core.record import Exit, StepRecord
 from jobacct.collector.core.slurm.fields import JOB_ID, USAGE_FIELDS
@@ -38,13 +39,13 @@ _BLANK_COLUMNS = {
 }
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Row(StepRecord):
     """A line of the table: a record, with what no record holds."""
 
     derived_exit: Exit | None = None
     keeper: int | None = None
-    uncut: StepRecord | None = None  # the record before its times were cut to a window
+    uncut: StepRecord  # the record before its times were cut to a window
 
 
 def row(job: Job, record: StepRecord, window: Selection | None = None) -> StepRecord:
@@ -65,15 +66,6 @@ def row(job: Job, record: StepRecord, window: Selection | None = None) -> StepRe
             line.elapsed_s = record.elapsed_s and round(record.elapsed_s * share, 3)
             line.suspended_s = record.suspended_s and round(record.suspended_s * share, 3)
     return line
-
-
-def _uncut(record: StepRecord) -> StepRecord:
-    return record.uncut if isinstance(record, _Row) and record.uncut else record
-
-
-def _derived_exit(record: StepRecord) -> str:
-    exit = record.derived_exit if isinstance(record, _Row) else None
-    return "" if exit is None or record.state == "LOST" else f"{exit.code or 0}:{exit.signal or 0}"
 
 
 def cpu_count(record: StepRecord) -> int:
@@ -119,16 +111,16 @@ def _tres(record: StepRecord, options: FormatOptions) -> str:
     return f"cpu={cpu_count(record)},{f'mem={memory},' if memory else ''}node={node_count(record)}"
 
 
-def _exit(record: StepRecord) -> str:
-    return "" if record.state == "LOST" else f"{record.exit.code or 0}:{record.exit.signal or 0}"
+def _exit(record: StepRecord, exit: Exit | None) -> str:
+    return "" if exit is None or record.state == "LOST" else f"{exit.code or 0}:{exit.signal or 0}"
 
 
 def _percent(used: float | None, granted: float | None) -> str:
     return f"{used / granted:.1%}" if used is not None and granted else ""
 
 
-def _field(name: str, width: int, text: Callable[[StepRecord], str], own: bool = False) -> Field:
-    return Field(name, width, lambda record, _: text(record), own=own)
+def _field(name: str, width: int, text: Callable[[_Row], str], own: bool = False) -> Field:
+    return Field(name, width, lambda record, _: text(cast(_Row, record)), own=own)
 
 
 def _job_only(name: str, width: int, text: Callable[[StepRecord], str]) -> Field:
@@ -148,11 +140,11 @@ FIELDS = (
     _field("JobName", 10, job_name),
     _job_only("User", 9, lambda r: r.user or format_count(r.uid)),
     _job_only("UID", 6, lambda r: format_count(r.uid)),
-    _field("ExitCode", 8, _exit),
-    _field("DerivedExitCode", 15, _derived_exit),
+    _field("ExitCode", 8, lambda r: _exit(r, r.exit)),
+    _field("DerivedExitCode", 15, lambda r: _exit(r, r.derived_exit)),
     _field("Start", 19, lambda r: _time(r.start_unix_s)),
     _field("End", 19, lambda r: _time(r.end_unix_s)),
-    *(_field(name, 19, lambda r: _time(_uncut(r).start_unix_s)) for name in ("Submit", "Eligible")),
+    *(_field(name, 19, lambda r: _time(r.uncut.start_unix_s)) for name in ("Submit", "Eligible")),
     _field("ElapsedRaw", 10, lambda r: format_count(_whole(r.elapsed_s))),
     _field("CPUTime", 10, lambda r: format_duration(_whole(r.elapsed_s, cpu_count(r)))),
     _field("CPUTimeRAW", 10, lambda r: format_count(_whole(r.elapsed_s, cpu_count(r)))),
@@ -172,8 +164,8 @@ FIELDS = (
     _field("Reason", 22, lambda r: r.reason or "None"),
     _field("SubmitLine", 20, lambda r: shlex.join(r.command)),
     *map(_blank_for_jobs, USAGE_FIELDS),
-    _field("CPUEff", 7, lambda r: _percent(cores_used(_uncut(r)), r.limits.cpus), own=True),
-    _field("KeptBy", 6, lambda r: format_count(r.keeper if isinstance(r, _Row) else None), own=True),
+    _field("CPUEff", 7, lambda r: _percent(cores_used(r.uncut), r.limits.cpus), own=True),
+    _field("KeptBy", 6, lambda r: format_count(r.keeper), own=True),
     _field("MemEff", 7, lambda r: _percent(r.memory.peak_bytes, r.limits.mem_bytes), own=True),
     *(_field(name, width, lambda _: "") for width, names in _BLANK_COLUMNS.items() for name in names.split()),
 )

@@ -4,7 +4,7 @@ import shlex
 import signal
 
 from jobacct.collector.core.record import Oom, OomProcess, StepRecord
-from jobacct.collector.core.text import UNKNOWN, format_bytes, format_seconds, printable
+from jobacct.collector.core.text import UNKNOWN, clipped, format_bytes, format_seconds, printable
 
 _COMMANDS_SHOWN = 5
 
@@ -12,7 +12,7 @@ _COMMANDS_SHOWN = 5
 def summary(record: StepRecord, attached: bool = False) -> str:
     """The CPU time of what was `attached` to covers its whole life, and the elapsed time does not."""
     rows = [
-        ("command", _shorten(shlex.join(record.command), 100)),
+        ("command", clipped(shlex.join(record.command), 100)),
         ("time", _time(record)),
         ("cpu", _cpu(record, attached)),
         ("memory", _memory(record)),
@@ -28,10 +28,6 @@ def summary(record: StepRecord, attached: bool = False) -> str:
     lines = [f"jobacct: {record.job}.{record.step} {record.state}{_ending(record)}"]
     lines += [f"  {label:10} {text}" for label, text in rows if text]
     return "".join(printable(line) + "\n" for line in lines)
-
-
-def _shorten(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def _join(*parts: object) -> str:

@@ -5,8 +5,7 @@ import re
 from typing import NamedTuple
 
 from jobacct.collector.core.record import Process
-from jobacct.collector.core.text import format_bytes, format_seconds
-from jobacct.collector.reports.figures import clipped
+from jobacct.collector.core.text import clipped, format_bytes, format_seconds
 from jobacct.collector.reports.lanes import Span, in_lanes
 
 _MOST_BARS = 2000

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import count
 from typing import IO, Any
 
 from jobacct.collector.core.record import Process, StepRecord
@@ -27,31 +28,26 @@ class TraceWriter:
     def __init__(self, stream: IO[bytes], origin_unix_s: float) -> None:
         self._stream = stream
         self._origin = origin_unix_s
-        self._last_id = 0
+        self._ids, self._separator = count(1), b"\n"
         stream.write(b'{"displayTimeUnit":"ms","traceEvents":[')
 
     def add(self, record: StepRecord, details: Details) -> None:
-        separator = b",\n" if self._last_id else b"\n"
         for event in self._events(record, details):
-            self._stream.write(separator + json.dumps(event, separators=(",", ":")).encode())
-            separator = b",\n"
+            self._stream.write(self._separator + json.dumps(event, separators=(",", ":")).encode())
+            self._separator = b",\n"
 
     def finish(self) -> None:
         self._stream.write(b"\n]}\n")
-
-    def _new_id(self) -> int:
-        self._last_id += 1
-        return self._last_id
 
     def _events(self, record: StepRecord, details: Details) -> Iterator[dict[str, Any]]:
         def stamp(seconds: float) -> int:
             return round((start_of(record) - self._origin + seconds) * 1e6)
 
-        pid = self._new_id()
+        pid = next(self._ids)
         title = printable(f"{record.job}.{record.step} on {record.node}")
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}}
         for lane in in_lanes(spans(details, wall_s(record))):
-            track = {"pid": pid, "tid": self._new_id()}
+            track = {"pid": pid, "tid": next(self._ids)}
             yield {"ph": "M", "name": "thread_name", **track, "args": {"name": f"depth {lane[0].depth}, track"}}
             for span in lane:
                 start = stamp(span.start_s)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jobacct.collector.core.record import CommandTotal, Process
-from jobacct.collector.history.details import Details
+from jobacct.collector.history.details import Details, Fold
 from jobacct.collector.history.jobs import known
 from jobacct.collector.reports.cost import add_cost, summed
 
@@ -30,13 +30,13 @@ class Branch:
     def process(self) -> Process | None:
         return self.sample if self.own.count == 1 else None
 
-    def child(self, key: object, comm: str) -> "Branch":
-        if key not in self.children:
-            self.children[key] = Branch(comm)
-        return self.children[key]
-
-    def _cover(self, start_s: float | None, end_s: float | None) -> None:
-        self.start_s, self.end_s = known(min, (self.start_s, start_s)), known(max, (self.end_s, end_s))
+    def add_child(self, item: Process | Fold, fold: bool) -> "Branch":
+        """Count the item in the child of its name or, without `fold`, in a new one."""
+        key = item.comm if fold else object()
+        child = self.children.get(key) or self.children.setdefault(key, Branch(item.comm))
+        add_cost(child.own, item)
+        child.start_s, child.end_s = known(min, (child.start_s, item.start_s)), known(max, (child.end_s, item.end_s))
+        return child
 
 
 SORT_KEYS: dict[str, Callable[[Branch], Any]] = {
@@ -78,17 +78,12 @@ class Tree:
         by_id: dict[int | None, Branch] = {}
         for index, parent in descend(details.processes):
             process = details.processes[index]
-            branch = by_index[parent].child(process.comm if self._fold else object(), process.comm)
-            by_index[index] = by_id[process.id] = branch
-            add_cost(branch.own, process)
-            branch._cover(process.start_s, process.end_s)
+            branch = by_index[index] = by_id[process.id] = by_index[parent].add_child(process, self._fold)
             branch.failed += bool(process.exit_code or process.signal)
             branch.oom_killed += process.oom_killed
             branch.sample = process
         for fold in details.folds:
-            branch = by_id.get(fold.parent, self._root).child(fold.comm if self._fold else object(), fold.comm)
-            add_cost(branch.own, fold)
-            branch._cover(fold.start_s, fold.end_s)
+            branch = by_id.get(fold.parent, self._root).add_child(fold, self._fold)
             branch.summed = True
 
     def rows(self, sort: str = "cpu", most_depth: int | None = None) -> list[tuple[int, bool, Branch]]:
