@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from jobacct.cgroup.group import CgroupError
+from jobacct.cgroup.group import CgroupError, read_file
 
 
 class Hierarchy(NamedTuple):
@@ -21,7 +21,7 @@ class Hierarchy(NamedTuple):
     def folder_of(self, pid: int | str = "self") -> str | None:
         """None also if the process has gone."""
         try:
-            return self.folder(cgroup_name(_read(f"/proc/{pid}/cgroup")))
+            return self.folder(cgroup_name(read_file(f"/proc/{pid}/cgroup")))
         except (FileNotFoundError, ProcessLookupError):
             return None
 
@@ -39,7 +39,7 @@ def cgroup_name(membership: str) -> str:
     for line in membership.split("\n"):
         if line.startswith("0::"):
             return line[3:].removesuffix(" (deleted)")
-    raise CgroupError("cgroup v2 is not mounted; boot with systemd.unified_cgroup_hierarchy=1")
+    raise CgroupError("cgroup v2 is not mounted", "boot with systemd.unified_cgroup_hierarchy=1")
 
 
 def choose_hierarchy(mountinfo: str, membership: str) -> Hierarchy:
@@ -53,24 +53,19 @@ def choose_hierarchy(mountinfo: str, membership: str) -> Hierarchy:
     mounts = [Hierarchy(point, root, hybrid) for point, (root, kind) in visible.items() if kind == "cgroup2"]
     if not mounts:
         found = "this host has only cgroup v1" if hybrid else "no cgroup2 file system is mounted"
-        raise CgroupError(f"{found}; mount cgroup2, or boot with systemd.unified_cgroup_hierarchy=1")
+        raise CgroupError(found, "mount cgroup2, or boot with systemd.unified_cgroup_hierarchy=1")
     own = cgroup_name(membership)
     reaching = [mount for mount in mounts if mount.folder(own)]
     if not reaching:
         raise CgroupError(
-            f"the cgroup2 mount at {mounts[0].mount_point} does not reach our cgroup {own}; "
-            "mount cgroup2 again inside this cgroup namespace"
+            f"the cgroup2 mount at {mounts[0].mount_point} does not reach our cgroup {own}",
+            "mount cgroup2 again inside this cgroup namespace",
         )
     return min(reaching, key=lambda mount: len(mount.root))
 
 
 def find_hierarchy() -> Hierarchy:
-    return choose_hierarchy(_read("/proc/self/mountinfo"), _read("/proc/self/cgroup"))
-
-
-def _read(path: str) -> str:
-    with open(path, "rb") as file:
-        return os.fsdecode(file.read())
+    return choose_hierarchy(read_file("/proc/self/mountinfo"), read_file("/proc/self/cgroup"))
 
 
 def _unescape(field: str) -> str:

@@ -29,7 +29,7 @@ class StepMeter:
         self._choice: Choice | None = None
         self._sampler: Sampler | None = None
         self._energy = Energy()
-        self._account: Share | None = None
+        self._share: Share | None = None
         self._started_s = time.monotonic()
         self._pushed = (0.0, 0.0, 0.0, 0.0)  # at the last read: CPU seconds, pool_j, pool_cpu_s, joules billed
         if _may_have_sensor(settings):
@@ -59,28 +59,28 @@ class StepMeter:
     def read(self, cpu_s: float | None = None) -> Energy:
         """Totals since `start`. `cpu_s`, the step's CPU time so far, is used where there is no cgroup to read."""
         if self._sampler and (view := self._sampler.view()):
-            ledger, account = view
-            self._account, before = account, self._energy
-            self._energy = Energy(coverage=account.coverage(), source=ledger.source)
-            if account.node_j > 0:  # a counter that stands still has measured nothing
-                share = account.joules if account.cgroup else self._share_by_push(account, cpu_s)
+            attribution, share = view
+            self._share, before = share, self._energy
+            self._energy = Energy(coverage=share.coverage(), source=attribution.source)
+            if share.node_j > 0:  # a counter that stands still has measured nothing
+                joules = share.joules if share.cgroup else self._share_by_push(share, cpu_s)
                 # The stretch since the last sample is an estimate, which the next sample may lower. Totals never fall.
-                node = self._energy.node_joules = max(round(account.node_j, 6), before.node_joules or 0)
-                self._energy.node_watts = ledger.current_watts()
-                if share is not None:
-                    self._energy.joules = min(max(round(share, 6), before.joules or 0), node)
-                    self._energy.model = ledger.model
+                node = self._energy.node_joules = max(round(share.node_j, 6), before.node_joules or 0)
+                self._energy.node_watts = attribution.current_watts()
+                if joules is not None:
+                    self._energy.joules = min(max(round(joules, 6), before.joules or 0), node)
+                    self._energy.model = attribution.model
         return self._energy
 
-    def _share_by_push(self, account: "Share", cpu_s: float | None) -> float | None:
+    def _share_by_push(self, share: "Share", cpu_s: float | None) -> float | None:
         """Bill the CPU time since the last read at the mean price since then."""
         earlier_cpu_s, pool_j, pool_cpu_s, joules = self._pushed
         if cpu_s is None:
             return joules or None
-        if account.pool_j > pool_j and account.pool_cpu_s > pool_cpu_s:
-            fraction = max(cpu_s - earlier_cpu_s, 0) / (account.pool_cpu_s - pool_cpu_s)
-            joules += (account.pool_j - pool_j) * min(fraction, 1)
-            self._pushed = (cpu_s, account.pool_j, account.pool_cpu_s, joules)
+        if share.pool_j > pool_j and share.pool_cpu_s > pool_cpu_s:
+            fraction = max(cpu_s - earlier_cpu_s, 0) / (share.pool_cpu_s - pool_cpu_s)
+            joules += (share.pool_j - pool_j) * min(fraction, 1)
+            self._pushed = (cpu_s, share.pool_j, share.pool_cpu_s, joules)
         return joules
 
     def stop(self) -> None:
@@ -91,13 +91,13 @@ class StepMeter:
     @property
     def notes(self) -> list[str]:
         """What the record should say about the last read."""
-        account = self._account
+        share = self._share
         if fault := self._sampler and self._sampler.fault:
             return [f"energy: {fault}"]
-        if account and (coverage := account.coverage()) < 1:
-            reason = account.problem or "the sensor did not answer in time"
+        if share and (coverage := share.coverage()) < 1:
+            reason = share.problem or "the sensor did not answer in time"
             return [f"energy: the meter covered {coverage:.1%} of the step: {reason}"]
-        if account and not account.node_j:
+        if share and not share.node_j:
             return ["energy: the counter did not advance during the step"]
         return []
 

@@ -49,7 +49,7 @@ def check_host(settings: Settings) -> Iterator[Check]:
     yield Check("root", root, "yes" if root else "no: BPF, netlink and --user are out of reach", "use sudo")
     cgroups = StepCgroups.open(Plan(settings, new_job_id(), "doctor", os.geteuid()), "doctor", lambda **_: None)
     if cgroups.why_none:
-        yield Check("cgroup", False, *_split(cgroups.why_none))
+        yield Check("cgroup", False, cgroups.why_none.cause, cgroups.why_none.fix)
         yield from _trackers(None, settings)
     else:
         try:
@@ -63,12 +63,7 @@ def check_host(settings: Settings) -> Iterator[Check]:
     try:
         yield Check("history", True, make_own_dir(state_dir()))
     except UnavailableError as error:
-        yield Check("history", False, *_split(error))
-
-
-def _split(error: Exception) -> tuple[str, str | None]:
-    cause, _, fix = str(error).partition("; ")
-    return cause, fix or None
+        yield Check("history", False, error.cause, error.fix)
 
 
 def _cgroup(cgroups: StepCgroups) -> Iterator[Check]:
@@ -92,7 +87,7 @@ def _trackers(cgroup: Cgroup | None, settings: Settings) -> Iterator[Check]:
         try:
             tracker = open_named(name, Setup(step, ProcessTable(lambda batch: None), settings, 1 << 16))
         except UnavailableError as error:
-            yield Check(f"tracker {name}", False, *_split(error))
+            yield Check(f"tracker {name}", False, error.cause, error.fix)
             continue
         with contextlib.closing(tracker):
             chosen = peak is None and settings.tracker in ("auto", name)

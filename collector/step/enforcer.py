@@ -46,7 +46,7 @@ class Enforcer:
             if own and settings.pids:
                 limits.limit_pids(own, settings.pids)
         except CgroupError as error:
-            raise UnavailableError(str(error)) from error
+            raise UnavailableError(error.cause, error.fix) from error
         self.set_memory(settings.mem, settings.swap, settings.vsize_factor)
         step.limits.cpus, step.limits.pids = settings.cpus, settings.pids
         step.limits.time_s, step.limits.cpu_time_s = settings.time, settings.cpu_time
@@ -55,7 +55,7 @@ class Enforcer:
         try:
             self.memory.set_limits(mem, swap, vsize_factor)
         except CgroupError as error:
-            raise UnavailableError(str(error)) from error
+            raise UnavailableError(error.cause, error.fix) from error
 
     def end_step(self, verdict: State, reason: str, now: float) -> None:
         step = self._step

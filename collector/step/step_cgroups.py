@@ -59,7 +59,7 @@ class StepCgroups:
         try:
             cgroups.hierarchy = find_hierarchy()
         except CgroupError as error:
-            raise UnavailableError(str(error)) from error
+            raise UnavailableError(error.cause, error.fix) from error
         for folder in (os.path.realpath(path), cgroups.hierarchy.folder(path)):
             if folder and os.path.exists(f"{folder}/cgroup.controllers"):
                 cgroups.cgroup = Cgroup(folder)

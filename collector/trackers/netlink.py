@@ -14,9 +14,8 @@ from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.procfs import TICKS_PER_S, Stat
 from jobacct.collector.trackers import procstat
-from jobacct.collector.trackers.base import Living, ScopeReading, Setup, Tracker
-from jobacct.collector.trackers.oom_witness import OomWitness
-from jobacct.collector.trackers.proc_scan import ProcScan, Sighting
+from jobacct.collector.trackers.base import Living, ScopeReading, Setup
+from jobacct.collector.trackers.proc_scan import ScanningTracker, Sighting
 from jobacct.collector.trackers.table import Node, Scope
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ _BUSY_CPUS = 4
 _NAP_S = 0.05
 _WAKEUPS_BEFORE_A_NAP = 16
 _BUFFER_PER_RING = 8  # the kernel charges a socket about that much more for an event than a ring buffer needs
-_KEYS = ("cpu.user_s", "cpu.system_s", "memory.major_faults", *(f"io.{name}" for name in procstat.Io._fields))
+_KEYS = ("cpu.user_s", "cpu.system_s", "memory.major_faults", *(f"io.{name}" for name in procstat.IoCounters._fields))
 
 
 class _Use(NamedTuple):
@@ -56,7 +55,7 @@ def _use_at_exit(exit: "ThreadExit") -> _Use:
     return _Use(run_s - system_s, system_s, exit.major_faults, *exit[-4:])
 
 
-class _Member:
+class _EventProcess:
     __slots__ = ("born_s", "busy_cpu", "displaced", "ended", "key", "memory", "node", "status", "threads")
 
     def __init__(self, key: object, node: Node, born_s: float, threads: Iterable[int]) -> None:
@@ -66,7 +65,7 @@ class _Member:
         self.ended: _Use | None = None
         self.status = 0
         self.displaced = False  # a thread's exec may have ended the leader, whose exit is yet to be announced
-        self.memory: procstat.Memory | None = None
+        self.memory: procstat.MemorySizes | None = None
         self.busy_cpu: int | None = None
 
     def is_same(self, stat: Stat) -> bool:
@@ -74,14 +73,18 @@ class _Member:
         return stat.start_ticks <= self.born_s * TICKS_PER_S if known is None else stat.start_ticks == known
 
 
-class _Books:
+class _EventTotals:
     def __init__(self) -> None:
         self.ended = _NOTHING
         self.waited_user_s = self.waited_system_s = 0.0
         self.running = self.most_running = self.left = self.virtual_peak_bytes = 0
 
+    def arrive(self) -> None:
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
 
-class NetlinkTracker(Tracker):
+
+class NetlinkTracker(ScanningTracker[_EventTotals]):
     name = "netlink"
 
     def __init__(self, setup: Setup) -> None:
@@ -90,21 +93,14 @@ class NetlinkTracker(Tracker):
         from jobacct.collector.trackers import netlink_sockets  # after that test, because pyroute2 is slow to import
 
         self._wire = netlink_sockets
-        self._step, self._table = setup.step, setup.table
-        self._scan = ProcScan(setup.step)
-        self._oom = OomWitness(setup.step.cgroup)
-        self._members: dict[int, _Member] = {}  # by pid
-        self._books = {setup.step: _Books()}
+        super().__init__(setup, _EventTotals)
+        self._members: dict[int, _EventProcess] = {}  # by pid
         self._borrowed = False
         self._suspended_s = 0.0  # what the connector's clock leaves out
         self._unreadable = self._mended = self._wakeups = 0
         self._window_s = 0.0
         self.lost_events = 0
         self._listener = netlink_sockets.Listener(setup.ring_bytes * _BUFFER_PER_RING)
-
-    def add_task(self, task: Scope) -> None:
-        self._scan.tasks.append(task)
-        self._books[task] = _Books()
 
     def task_began(self, task: Scope, may_have_run: bool) -> None:
         stat = self._scan.add_root(task)
@@ -118,14 +114,10 @@ class NetlinkTracker(Tracker):
         self._borrowed = True
         self._look()
 
-    def remove_task(self, task: Scope) -> None:
-        self._scan.remove_task(task)
-        del self._books[task]
-
     def after_reaping(self, task: Scope, wait_status: int, rusage: struct_rusage) -> None:
-        for books in (self._books[self._step], self._books[task]):
-            books.waited_user_s += rusage.ru_utime
-            books.waited_system_s += rusage.ru_stime
+        for totals in (self._totals[self._step], self._totals[task]):
+            totals.waited_user_s += rusage.ru_utime
+            totals.waited_system_s += rusage.ru_stime
 
     # Events
 
@@ -167,13 +159,6 @@ class NetlinkTracker(Tracker):
                 break
             self._table.flush(now_s())
 
-    def _books_of(self, member: _Member) -> list[_Books]:
-        return [self._books[scope] for scope in (self._step, member.node.task) if scope and scope in self._books]
-
-    def _arrive(self, books: _Books) -> None:
-        books.running += 1
-        books.most_running = max(books.most_running, books.running)
-
     def _forked(self, when_s: float, parent_pid: int, tid: int, pid: int) -> None:
         member = self._members.get(pid)
         if tid != pid:
@@ -187,11 +172,11 @@ class NetlinkTracker(Tracker):
         if parent := self._members.get(parent_pid):
             key = pid, when_s
             node = self._table.start(key, parent.key, pid, parent.node.process.comm, when_s)
-            member = self._members[pid] = _Member(key, node, when_s, (pid,))
-            for books in self._books_of(member):
-                self._arrive(books)
+            member = self._members[pid] = _EventProcess(key, node, when_s, (pid,))
+            for totals in self._totals_of(member.node):
+                totals.arrive()
 
-    def _execed(self, member: _Member, pid: int) -> None:
+    def _execed(self, member: _EventProcess, pid: int) -> None:
         """Whichever thread it was now leads, alone. A brief program is gone before its arguments can be read."""
         member.displaced = len(member.threads) > 1
         member.threads, member.status = {pid: member.threads.get(pid, _NOTHING)}, 0
@@ -219,7 +204,7 @@ class NetlinkTracker(Tracker):
         if not member.threads:
             self._end(pid, when_s, member.status)
 
-    def _add_thread(self, member: _Member, tid: int, stats: bytes | None, last_seen: _Use) -> "ThreadExit | None":
+    def _add_thread(self, member: _EventProcess, tid: int, stats: bytes | None, last_seen: _Use) -> "ThreadExit | None":
         exit = self._wire.parse_stats(tid, stats) if stats else None
         use = _use_at_exit(exit) if exit else last_seen
         if exit:
@@ -228,9 +213,9 @@ class NetlinkTracker(Tracker):
             self._unreadable += 1
         if use is not _NOTHING:
             member.ended = _Use(*map(add, member.ended, use)) if member.ended else use
-            for books in self._books_of(member):
-                books.ended = _Use(*map(add, books.ended, use))
-                books.virtual_peak_bytes = max(books.virtual_peak_bytes, exit.virtual_peak_bytes if exit else 0)
+            for totals in self._totals_of(member.node):
+                totals.ended = _Use(*map(add, totals.ended, use))
+                totals.virtual_peak_bytes = max(totals.virtual_peak_bytes, exit.virtual_peak_bytes if exit else 0)
         return exit
 
     def _end(self, pid: int, end_s: float | None, wait_status: int | None) -> None:
@@ -240,11 +225,11 @@ class NetlinkTracker(Tracker):
             process.cpu_s = max(round(member.ended.user_s + member.ended.system_s, 6), process.cpu_s or 0) or None
             process.read_bytes = max(int(member.ended.read_bytes), process.read_bytes or 0)
             process.write_bytes = max(int(member.ended.write_bytes), process.write_bytes or 0)
-        for books in self._books_of(member):
-            books.running -= 1
-            books.left += process.left
+        for totals in self._totals_of(member.node):
+            totals.running -= 1
+            totals.left += process.left
             if last_seen:
-                books.ended = _sum((books.ended, last_seen))
+                totals.ended = _sum((totals.ended, last_seen))
         self._oom.examine(process, wait_status)
         self._table.end(member.key, end_s, wait_status)
 
@@ -261,17 +246,15 @@ class NetlinkTracker(Tracker):
 
     # The living
 
-    def _adopt(self, sighting: Sighting) -> _Member | None:
+    def _adopt(self, sighting: Sighting) -> _EventProcess | None:
         stat, parent = sighting.stat, self._members.get(sighting.stat.parent)
         if not (threads := procstat.running_threads(stat.pid)):  # its exit may have gone by already
             return None
-        start_s = stat.start_ticks / TICKS_PER_S
-        node = self._table.start(stat.key, parent and parent.key, stat.pid, stat.comm, start_s, sighting.task)
+        node = self._table.start_from(stat, parent and parent.key, sighting.task)
         self._table.execed(stat.key, stat.comm, *procstat.read_argv(next(iter(threads))))
-        node.start_ticks = stat.start_ticks
-        member = self._members[stat.pid] = _Member(stat.key, node, now_s(), threads)
-        for books in self._books_of(member):
-            self._arrive(books)
+        member = self._members[stat.pid] = _EventProcess(stat.key, node, now_s(), threads)
+        for totals in self._totals_of(member.node):
+            totals.arrive()
         return member
 
     def _look(self) -> None:
@@ -291,10 +274,10 @@ class NetlinkTracker(Tracker):
                 continue
             if member := member or self._adopt(sighting):
                 if sighting.task and member.node.task is not sighting.task:
-                    if member.node.task in self._books:
-                        self._books[member.node.task].running -= 1
+                    if member.node.task in self._totals:
+                        self._totals[member.node.task].running -= 1
                     self._table.assign(member.node, sighting.task)
-                    self._arrive(self._books[sighting.task])
+                    self._totals[sighting.task].arrive()
                 if self._read(member, stat, overflowed):
                     unseen.pop(stat.pid, None)
         if dropped and (unseen := {pid: one for pid, one in unseen.items() if members.get(pid) is one}):
@@ -304,7 +287,7 @@ class NetlinkTracker(Tracker):
                     self._end(pid, None, None)
             self._listener.forget_records()
 
-    def _read(self, member: _Member, stat: Stat, overflowed: bool) -> bool:
+    def _read(self, member: _EventProcess, stat: Stat, overflowed: bool) -> bool:
         """False if no thread of it is running."""
         process, threads = member.node.process, procstat.running_threads(stat.pid)
         member.node.start_ticks, cpu_before = stat.start_ticks, process.cpu_s
@@ -317,15 +300,15 @@ class NetlinkTracker(Tracker):
 
     def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
         self._look()
-        families: dict[Scope | None, list[_Member]] = {self._step: list(self._members.values())}
+        families: dict[Scope | None, list[_EventProcess]] = {self._step: list(self._members.values())}
         for member in self._members.values():
             families.setdefault(member.node.task, []).append(member)
-        return {scope: self._reading(scope, books, families.get(scope, [])) for scope, books in self._books.items()}
+        return {scope: self._reading(scope, totals, families.get(scope, [])) for scope, totals in self._totals.items()}
 
-    def _reading(self, scope: Scope, books: _Books, members: list[_Member]) -> ScopeReading:
-        use = _sum((books.ended, *(use for member in members for use in member.threads.values())))
-        if books.waited_user_s + books.waited_system_s > use.user_s + use.system_s:  # records miss the last tick
-            use = use._replace(user_s=books.waited_user_s, system_s=books.waited_system_s)
+    def _reading(self, scope: Scope, totals: _EventTotals, members: list[_EventProcess]) -> ScopeReading:
+        use = _sum((totals.ended, *(use for member in members for use in member.threads.values())))
+        if totals.waited_user_s + totals.waited_system_s > use.user_s + use.system_s:  # records miss the last tick
+            use = use._replace(user_s=totals.waited_user_s, system_s=totals.waited_system_s)
         near: Source = "sampled" if self.lost_events else "attributed"
         whole: Source = near if self.lost_events or self._borrowed else "exact"
         is_step = scope is self._step
@@ -339,12 +322,12 @@ class NetlinkTracker(Tracker):
             "memory.virtual_bytes": (sum(size.virtual_bytes for size in sizes), "sampled"),
             "processes.count": (self._table.count if is_step else scope.started, whole),
             "processes.running": (len(members), whole),
-            "processes.peak": (books.most_running, near),
+            "processes.peak": (totals.most_running, near),
         }
-        if books.left:
-            figures["processes.left"] = books.left, "sampled"
-        if books.virtual_peak_bytes:
-            figures["memory.virtual_peak_bytes"] = books.virtual_peak_bytes, "sampled"
+        if totals.left:
+            figures["processes.left"] = totals.left, "sampled"
+        if totals.virtual_peak_bytes:
+            figures["memory.virtual_peak_bytes"] = totals.virtual_peak_bytes, "sampled"
         ended_peak = self._table.largest_bytes(None if is_step else scope)
         if largest := max((ended_peak, *(size.peak_rss_bytes for size in sizes))):
             figures["memory.peak_bytes"] = largest, "sampled"

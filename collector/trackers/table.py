@@ -2,12 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from itertools import islice
 
 from jobacct.cgroup.group import Cgroup
+from jobacct.collector.core.commands import OTHER_COMMANDS, add_process
 from jobacct.collector.core.record import CommandTotal, Exit, Process
+from jobacct.collector.host.procfs import TICKS_PER_S, Stat
 
-OTHER_COMMANDS = "(other)"
 _MOST_COMMANDS = 1000
 _MOST_ANCESTORS = 12
 _MOST_WAITING = 4096
@@ -76,6 +78,12 @@ class ProcessTable:
                 task = task or parent.task
         if task and node.task is not task:
             self.assign(node, task)
+        return node
+
+    def start_from(self, stat: Stat, parent_key: Hashable, task: Scope | None) -> Node:
+        """Add a process that was found in /proc, keyed by its pid and start."""
+        node = self.start(stat.key, parent_key, stat.pid, stat.comm, stat.start_ticks / TICKS_PER_S, task)
+        node.start_ticks = stat.start_ticks
         return node
 
     def assign(self, node: Node, task: Scope) -> None:
@@ -150,19 +158,4 @@ class ProcessTable:
 
     def costliest(self, count: int) -> list[CommandTotal]:
         ranked = sorted(self._commands.values(), key=lambda total: -(total.cpu_s or 0))[:count]
-        return [
-            CommandTotal(t.comm, t.count, t.cpu_s and round(t.cpu_s, 6), t.peak_rss_bytes, t.read_bytes, t.write_bytes)
-            for t in ranked
-        ]
-
-
-def add_process(total: CommandTotal, process: Process) -> None:
-    total.count += 1
-    if process.cpu_s is not None:
-        total.cpu_s = (total.cpu_s or 0) + process.cpu_s
-    if process.peak_rss_bytes is not None and process.peak_rss_bytes > (total.peak_rss_bytes or 0):
-        total.peak_rss_bytes = process.peak_rss_bytes
-    if process.read_bytes is not None:
-        total.read_bytes = (total.read_bytes or 0) + process.read_bytes
-    if process.write_bytes is not None:
-        total.write_bytes = (total.write_bytes or 0) + process.write_bytes
+        return [replace(total, cpu_s=total.cpu_s and round(total.cpu_s, 6)) for total in ranked]
