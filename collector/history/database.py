@@ -85,7 +85,7 @@ def _connect(path: str, options: str, wait_s: float = 0, vfs: str = "unix") -> t
     sql = sqlite3.connect(f"file:{quoted}?{options}&vfs={vfs}", timeout=wait_s, isolation_level=None, uri=True)
     sql.text_factory = lambda data: data.decode(errors="replace")
     try:
-        sql.execute("PRAGMA trusted_schema = OFF")
+        sql.executescript("PRAGMA trusted_schema = OFF; PRAGMA cell_size_check = ON")
         return sql, sql.execute("PRAGMA user_version").fetchone()[0]
     except sqlite3.Error as error:
         sql.close()

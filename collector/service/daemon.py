@@ -272,7 +272,7 @@ class Service:
         step.close()
         if step.missed:
             self.counts["missed"] += 1
-            log.warning("step %s.%s ended before it could be step; install the SPANK plugin", site.job, site.step)
+            log.warning("step %s.%s ended before it could be followed; install the SPANK plugin", site.job, site.step)
         job.steps.remove(step.id)
         if not job.steps:
             del self.jobs[job.folder]

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import subprocess
 import time
 from datetime import datetime
 
@@ -10,6 +11,7 @@ import pytest
 from jobacct.collector.core.record import Exit, Limits
 from jobacct.collector.reports.sacct_filters import parse_nodes, parse_time
 from tests.support.history import HOSTILE, MIB, jobacct, step, store, task
+from tests.support.steps import JOBACCT
 
 T = datetime(2026, 3, 1, 8).timestamp()
 
@@ -130,7 +132,7 @@ def test_the_schedulers_columns_keep_their_places(jobs):
 
 def test_the_spool_folder_can_come_from_a_named_file(tmp_path):
     (tmp_path / "site.toml").write_text('spool = "away"')
-    assert f"{tmp_path}/away is away" in jobacct("acct", "--config", tmp_path / "site.toml").err
+    assert f"spool folder {tmp_path}/away" in jobacct("acct", "--config", tmp_path / "site.toml").err
 
 
 def test_the_default_window_starts_at_midnight():
@@ -210,3 +212,19 @@ def test_saccts_columns_can_be_shortened_as_in_sacct(jobs):
         0
     ]
     assert header == "JobID|JobName|Partition|Timelimit|Elapsed|AllocCPUS|ExitCode|CPUTime|MaxVMSize|NodeList"
+
+
+def test_a_spool_folder_that_is_away_fails_the_query_after_its_rows():
+    store(step("1"))
+    for command in ("acct", "-nPX", "-j1", "-oJobID"), ("report", "1"), ("tree", "1"):
+        status, out, err = jobacct(*command, "--spool", "/nonexistent")
+        assert (status, "1" in out, err.count("\n")) == (125, True, 1)
+        assert "other nodes' steps are missing" in err
+
+
+@pytest.mark.parametrize("command", ["acct --csv", "acct", "acct --json", "tree 1", "report 1", "stat", "config"])
+def test_a_closed_output_is_one_line_and_no_traceback(command):
+    store(step("1"))
+    done = subprocess.run(["sh", "-c", f'"$0" {command} >&-', *JOBACCT], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (125, 1)
+    assert "standard output is closed" in done.stderr

@@ -30,7 +30,7 @@ def run_while_it_hangs(tree):
             launcher.start()
             launcher.wait()
         finally:
-            record = launcher.finish()
+            record = launcher.finish().record
             back.set()
         return record, outputs.write(record)
 

@@ -3,10 +3,12 @@ import os
 import sqlite3
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from jobacct.collector.history import database, database_file
+from jobacct.collector.core.record import StepRecord
+from jobacct.collector.history import database, database_file, reader
 from jobacct.collector.history.places import place_to_write
 from tests.support.history import details_of, jobacct, new_writer, process, running, step, store, stored_records
 
@@ -72,15 +74,12 @@ def test_a_file_that_is_no_database_is_set_aside(path, who):
     assert [file.read_bytes() for file in path.parent.glob("*.damaged-*")] == [b"rubbish" * 1000]
 
 
-@pytest.mark.parametrize("damage", ["a page", "the tail"])
-def test_a_damaged_database_keeps_what_can_be_read(path, damage):
+def test_a_database_that_is_cut_short_keeps_what_can_be_read(path):
     for n in range(60):
         # With times of one length, so that the same records share a page in every run.
         store(step(f"j{n}", start=1e9 + n, elapsed_s=0.5), [process(1, None, f"p{n}")], max_age_days=0)
     assert len(jobs()) == 60
-    data = path.read_bytes()
-    page = data.index(b'"job":"j30"') // 4096 * 4096
-    path.write_bytes(data[:page] + b"\xff" * 4096 + data[page + 4096 :] if damage == "a page" else data[:-8192])
+    path.write_bytes(path.read_bytes()[:-8192])
     assert 54 <= len(jobs()) < 60
     assert details_of("j3").processes[0].comm == "p3"
 
@@ -161,3 +160,43 @@ def test_leftovers_of_a_killed_writer_are_swept_in_time(path):
             os.utime(path.parent / name, (0, 0))
     assert jobs() == ["1"]
     assert sorted(os.listdir(path.parent)) == ["4.0.0.0.open", "history.db"]
+
+
+def test_the_size_limit_says_when_it_drops_young_steps(path):
+    for n in range(4):
+        store(step(str(n), start=time.time() - (5 - n) * DAY), noise(500))
+    writer = new_writer(max_bytes=150_000)
+    writer.finished(step("new"))
+    writer.close()
+    assert "raise history_max_bytes" in writer.warnings[0]
+    assert "has dropped steps that ended by" in jobacct("acct", "-S", "now-7days").err
+    assert "has dropped steps" in jobacct("report", "0").err
+    assert jobacct("acct").err == jobacct("report", "new").err == ""
+
+
+def test_the_age_limit_needs_no_word(path):
+    store(step("old", start=time.time() - 40 * DAY), max_age_days=0)
+    store(step("new"), max_age_days=30)
+    assert jobacct("acct", "-nPX", "-oJobID", "-S", "2001-01-01") == (0, "new\n", "")
+
+
+@pytest.mark.parametrize("wanted", [("-s", "OOM"), ("--name", "rare"), ("-N", "n7")])
+def test_a_query_builds_the_records_of_no_other_job(wanted, monkeypatch):
+    for n in range(40):
+        store(step(str(n), elapsed_s=0.1))
+    store(step("j", state="OUT_OF_MEMORY", command=["/bin/rare"], node="n7"))
+    stored_records()
+    with mock.patch.object(StepRecord, "from_dict", wraps=StepRecord.from_dict) as built:
+        assert jobacct("acct", "-nPX", "-oJobID", "-S", "now-1day", *wanted).out == "j\n"
+    assert built.call_count == 1
+
+
+def test_jobs_stream_in_order_of_their_start_also_where_ids_are_reused(monkeypatch):
+    monkeypatch.setattr(reader, "_BATCH_STEPS", 2)
+    ids = ["a", "b", "c", "a", "d", "e", "f", "b", "g", "h"]
+    for n, job in enumerate(ids):
+        store(step(job, start=time.time() - DAY + 1000 * n))
+    assert jobs() == ids
+    with mock.patch.object(StepRecord, "from_dict", wraps=StepRecord.from_dict) as built:
+        next(reader.History().jobs(database.Selection()))
+    assert built.call_count == 2

@@ -14,7 +14,7 @@ def test_a_semicolon_in_a_cause_does_not_move_the_fix(state_dir):
 
     refusal = CgroupError("cannot make a cgroup in /a; b", "run as root")
     with (
-        mock.patch.object(doctor.StepCgroups, "make", side_effect=refusal),
+        mock.patch("jobacct.cgroup.placement.make_step", side_effect=refusal),
         mock.patch.object(doctor, "open_named", open_named),
         mock.patch.object(doctor, "check_sources", return_value=[]),
     ):

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -35,7 +36,12 @@ def test_the_job_goes_on_and_its_record_is_finished_from_the_cgroup(tmp_path):
     assert record["quality"]["sources"]["cpu.total_s"] == "exact"
     assert (record["exit"], record["memory"]["peak_bytes"]) == ({"code": None, "signal": None}, None)
     assert "collector was killed" in record["quality"]["notes"][0]
+    for reading in ("completion", "bash"), ("config",), ("doctor",), ("stat",), ("report", "j"), ("tree", "j"):
+        jobacct(*reading)
+    assert "populated 1" in Path(record["container"]["path"], "cgroup.events").read_text()  # they killed no leftover
+    assert jobacct("run", "--no-history", "--", "true").returncode == 0
     assert not os.path.exists(record["container"]["path"])
+    assert [found["state"] for found in history()] == ["LOST"]
 
 
 def test_an_orphan_can_still_be_steered():
@@ -48,7 +54,49 @@ def test_an_orphan_can_still_be_steered():
         assert jobacct("stat", "j", "-nP", "-o", "State").stdout == "RUNNING\n"
         assert jobacct("cancel", "j").returncode == 0
         assert collector.stdout.read() == b""
-    assert history()[0]["state"] == "CANCELLED"
+    (record,) = history()
+    assert (record["state"], record["reason"]) == ("CANCELLED", "cancelled by uid 0")
+    assert record["end_unix_s"] > record["start_unix_s"]
+
+
+LAUNCHER = """
+import os, subprocess, sys
+from jobacct.collector import Gather
+gather, tasks = Gather(job="j"), []
+for burnt_ms in ("100", "500"):
+    command = ["sh", "-c", 'read go; exec "$0" burn "$1"', sys.argv[1], burnt_ms]
+    tasks.append(subprocess.Popen(command, stdin=subprocess.PIPE))
+    gather.add_task(tasks[-1].pid)
+for task in tasks:
+    task.communicate(b"go\\n")
+os._exit(0)
+"""
+
+
+def test_tasks_that_share_a_rank_keep_their_own_figures():
+    subprocess.run([sys.executable, "-c", LAUNCHER, WORKLOAD], check=True)
+    (record,) = history()
+    assert [(task["task_id"], task["cpu"]["total_s"]) for task in record["tasks"]] == [
+        (0, pytest.approx(0.1, abs=0.08)),
+        (0, pytest.approx(0.5, abs=0.08)),
+    ]
+
+
+def test_a_killed_run_still_reaches_its_spool_folder(scratch, tmp_path):
+    with started([*JOBACCT, "run", "--job", "j", "--spool", scratch, "--", *workload("hold")]) as collector:
+        collector.kill()
+    wait_until(lambda: history()[0]["state"] == "LOST")
+    elsewhere = jobacct("acct", "--json", "--spool", scratch, env=os.environ | {"JOBACCT_STATE_DIR": str(tmp_path)})
+    assert json.loads(elsewhere.stdout) == history()
+
+
+def test_a_step_that_had_run_out_of_memory_or_time_says_so_without_its_collector(state_dir):
+    for limit, script in ("--mem=50M", '"$0" hog 200; echo; read a'), ("--time=1s", "trap echo TERM; read a; read b"):
+        with started([*JOBACCT, "run", limit, "--grace=600", "--", "sh", "-c", script, WORKLOAD]) as collector:
+            wait_until(lambda: any(b'"verdict"' in lock.read_bytes() for lock in state_dir.glob("run/live/[!.]*")))
+            collector.kill()
+        wait_until(lambda: history()[-1]["state"] != "RUNNING")
+    assert [record["state"] for record in history()] == ["OUT_OF_MEMORY", "TIMEOUT"]
 
 
 def test_kills_at_a_hundred_moments_lose_nothing_and_leave_nothing(tmp_path):

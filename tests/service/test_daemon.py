@@ -238,12 +238,12 @@ def test_a_step_that_ends_unseen_while_the_service_starts_is_lost_and_sent(top, 
     step.reap()
     step.remove()
     # As if it had still run when the command line looked for orphans.
-    code = "from jobacct.collector.cli import main as m; m.recover_orphans = list; raise SystemExit(m.main())"
+    code = "from jobacct.collector.cli import main as m; m.recover_orphans = dict; raise SystemExit(m.main())"
     monkeypatch.setattr(service, "JOBACCT", [sys.executable, "-P", "-c", code])
     daemon.start("--spool", spool)
     (job,) = wait_until(lambda: jobs_in(tmp_path, 1, spool))
     assert job.total.state == "LOST"
-    wait_until(lambda: not os.listdir(daemon.state_dir / "run/live"), "the claim to go")
+    wait_until(lambda: not os.listdir(daemon.state_dir / "run/live"), "the lock file to go")
 
 
 def test_a_process_that_is_reaped_after_its_step_went_idle_reaches_the_checkpoint(top, daemon):
@@ -419,3 +419,15 @@ def test_mistakes_get_one_line(top, daemon, monkeypatch):
         daemon.launch(f"--metrics=:{port}")
         assert daemon.process.wait(120) == 125
     assert "choose another --metrics" in daemon.log()
+
+
+def test_a_job_that_keeps_claiming_new_ranks_gets_no_more_tasks_than_the_limit(top, monkeypatch):
+    monkeypatch.setattr("jobacct.collector.step.tasks.MOST_FOUND", 2)
+    step = MockStep(top, 1)
+    follower = service.InProcess(step)
+    for rank in range(4):
+        step.fork(rank, workload("hold"))
+        follower.tell("start")
+    assert [usage.task_id for usage in follower.record.tasks] == [0, 1]
+    step.release().reap()
+    follower.end()

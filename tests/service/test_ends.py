@@ -139,7 +139,7 @@ def test_a_lost_step_whose_cgroup_goes_as_it_is_reopened_still_ends(unattended, 
     extern, batch = unattended
     recover_orphans(kill_leftovers=False)
     daemon.start()
-    wait_until(lambda: list(daemon.state_dir.glob("run/live/1.extern.*")), "the service to take it up", pause_s=0)
+    wait_until(lambda: any('"start"' in lock.read_text() for lock in daemon.state_dir.glob("run/live/1.extern.*")))
     extern.remove()
     batch.end(daemon)
     assert ended_job(daemon.state_dir, 1, 2).steps["extern"].record.state == "COMPLETED"

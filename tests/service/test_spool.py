@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import sqlite3
+import subprocess
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -185,3 +186,21 @@ def test_run_inside_a_served_step_is_counted_once_live_and_afterwards(top, daemo
     total = ended_job(daemon.state_dir, 1).total
     assert total.container.id == live["container"]["id"] == served.id
     assert steps.near(total.io.write_bytes, 100 * MIB, 0.05)
+
+
+def test_a_copy_that_dropped_the_acls_fails_the_user_s_query_until_root_has_looked(spool, scratch):
+    publish(spool, step(uid=ANN))
+    (copy := scratch / "copy").mkdir()
+    subprocess.run(f"tar cf - -C {spool} . | tar xf - -C {copy}", shell=True, check=True)
+    status, out, err = listed(copy, ANN)
+    assert (status, out, "root's next 'jobacct acct' restores" in err) == (125, "", True)
+    assert listed(copy) == listed(copy, ANN) == [0, f"1|{ANN}|00:00:08\n", ""]
+    assert listed(copy, BOB) == [0, "", ""]
+
+
+def test_the_size_limit_says_when_it_drops_young_files(spool, monkeypatch):
+    monkeypatch.setattr(sender, "_PRUNE_ONE_IN", 1)
+    publish(spool, step("1"))
+    assert "has dropped steps" in publish(spool, step("2", node="n2"), max_bytes=1)
+    assert listed(spool)[:2] == [0, "2|0|00:00:08\n"]
+    assert "has dropped steps" in listed(spool)[2]

@@ -223,6 +223,10 @@ class InProcess:
         context = Context(load_settings({}), mailbox, None, ended=lambda _: self._ended.set(), **calls)
         self._followed = SlurmStep(Cgroup(site.path), site, NodeJob(site.job_folder, "n1"), context, None)
 
+    @property
+    def record(self):
+        return self._followed.record
+
     def tell(self, event):
         ours, theirs = socket.socketpair()
         with ours:

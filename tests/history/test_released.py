@@ -1,0 +1,53 @@
+"""What a released jobacct stored opens whole.
+
+Each archive holds a state folder and a spool folder that the commit in its name wrote, and in `expected` what its own
+`acct --json` and `tree --json` printed. The steps are in the database and in the journal: ended, lost and running.
+"""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.history import details_of, jobacct, step, store
+
+pytestmark = [pytest.mark.kernel, pytest.mark.host]  # the folders are root's
+
+EVER = ("-S", "2020-01-01", "--json")
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.gz")), ids=lambda path: path.name[:7])
+def sample(request, tmp_path, monkeypatch):
+    subprocess.run(["tar", "xzf", request.param, "-C", tmp_path], check=True)
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "another-host", "", "", "")))
+    return tmp_path
+
+
+def printed(*words):
+    status, out, err = jobacct(*words)
+    assert (status, err) == (0, "")
+    return json.loads(out)
+
+
+def expected(sample, name):
+    return json.loads((sample / f"expected/{name}.json").read_text())
+
+
+def test_a_history_opens_whole_and_takes_new_steps(sample, monkeypatch):
+    monkeypatch.setenv("JOBACCT_STATE_DIR", str(sample / "state"))
+    records = expected(sample, "records")
+    assert [record["state"] for record in records] == ["COMPLETED", "FAILED", "LOST", "RUNNING", "COMPLETED"]
+    for _ in "as it was", "after the journal has moved":
+        assert printed("acct", *EVER) == records
+        for job in (record["job"] for record in records):
+            assert printed("tree", job, "--json") == expected(sample, f"tree-{job}")
+    assert (len(details_of("running").processes), len(details_of("done").series)) == (521, 4)
+    new = store(step("new", start=records[-1]["start_unix_s"] + 1), max_age_days=0)
+    assert printed("acct", *EVER) == [*records, new.to_dict()]
+
+
+def test_a_spool_folder_opens_whole(sample):
+    assert printed("acct", *EVER, "--spool", sample / "spool") == expected(sample, "spool")
+    assert printed("tree", "remote", "--json", "--spool", sample / "spool") == expected(sample, "tree-remote")
