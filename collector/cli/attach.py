@@ -55,6 +55,7 @@ def _owner(args: argparse.Namespace) -> int:
 def _follow(step: RunningStep, args: argparse.Namespace, held: contextlib.ExitStack) -> Callable[[], bool]:
     """Begin, and return a test of whether the target still runs."""
     if step.container.path is None:
+        step.begin()  # with no task, so that a profile does not take what it has used so far for new
         step.note("CPU time and I/O include what the living processes had used before we came")
         step.add_task(args.pid, 0, 0)
         start = found.start_ticks if (found := procfs.status(args.pid)) else None

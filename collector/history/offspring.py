@@ -8,7 +8,7 @@ from jobacct.collector.core.record import Process
 
 MAX_ROWS = 50_000
 MAX_ARGV_CHARS = 16 << 20
-OTHER_COMMANDS = "(other commands)"  # longer than any name that a process can take
+_UNNAMED = "(other commands)"  # longer than any name that a process can take
 
 _MAX_FOLDS = 4096
 _NOTABLE_CPU_S = 1.0
@@ -81,7 +81,7 @@ class Offspring:
         if self._fold_count >= _MAX_FOLDS and comm not in self._folds.get(parent, ()):
             parent = None  # give up the place in the tree first, and the name only then
             if self._fold_count >= 2 * _MAX_FOLDS and comm not in self._folds.get(None, ()):
-                comm = OTHER_COMMANDS
+                comm = _UNNAMED
         by_comm = self._folds.setdefault(parent, {})
         total = by_comm.get(comm)
         if total is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import cast
 
 from jobacct.collector.core.commands import OTHER_COMMANDS, add_process
-from jobacct.collector.core.record import CommandTotal, Process, StepRecord
+from jobacct.collector.core.record import LIVE_STATES, CommandTotal, Process, StepRecord
 from jobacct.collector.core.text import format_seconds
 from jobacct.collector.history.details import Details, Fold
 
@@ -88,7 +88,7 @@ class CommandTotals:
 
     def _causes(self) -> Iterator[str]:
         for record in self._records:
-            if record.state in ("RUNNING", "SUSPENDED"):
+            if record.state in LIVE_STATES:
                 yield "processes that are still running"
             elif not record.quality.complete or record.state == "LOST":
                 yield "processes that ended while no collector was watching"

@@ -4,7 +4,8 @@ import signal
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from jobacct.collector.core.record import LIVE_STATES, OomProcess, StepRecord, Usage
+from jobacct.collector.core.ending import is_provisional
+from jobacct.collector.core.record import OomProcess, StepRecord, Usage
 from jobacct.collector.core.text import format_bytes, format_seconds
 from jobacct.collector.reports.curves import INSTANT_S, Segment
 
@@ -29,7 +30,7 @@ class Finding(NamedTuple):
 
 def end_is_unseen(record: StepRecord) -> bool:
     """Its counters may then have run on after its clock stopped, so they cannot be held against it."""
-    return record.state == "LOST" or (record.end_unix_s is None and record.state not in LIVE_STATES)
+    return record.state == "LOST" or is_provisional(record)
 
 
 def _timed_s(record: StepRecord) -> float:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import cast
 
-from jobacct.collector.core.record import Exit, StepRecord
+from jobacct.collector.core.record import LIVE_STATES, Exit, StepRecord
 from jobacct.collector.core.slurm.fields import JOB_ID, USAGE_FIELDS
 from jobacct.collector.core.slurm.formats import FormatOptions, format_count, format_duration, format_size
 from jobacct.collector.core.slurm.table import Field
@@ -112,7 +112,8 @@ def _tres(record: StepRecord, options: FormatOptions) -> str:
 
 
 def _exit(record: StepRecord, exit: Exit | None) -> str:
-    return "" if exit is None or record.state == "LOST" else f"{exit.code or 0}:{exit.signal or 0}"
+    unknown = record.state == "LOST" or (record.exit == Exit() and record.state not in LIVE_STATES)
+    return "" if exit is None or unknown else f"{exit.code or 0}:{exit.signal or 0}"
 
 
 def _percent(used: float | None, granted: float | None) -> str:

@@ -1,6 +1,6 @@
-"""The history at scale: a step of a million processes, and finding one job among 100,000.
+"""The history at scale: a step of a million processes, and finding one job, or one state, among 100,000.
 
-.venv/bin/python scripts/benchmarks/history.py lookup|processes [--count N]
+.venv/bin/python scripts/benchmarks/history.py lookup|state|processes [--count N]
 """
 
 import argparse
@@ -19,7 +19,7 @@ from typing import Any
 from unittest import mock
 
 from jobacct.collector.core.record import StepRecord, Usage
-from jobacct.collector.history.database import Database
+from jobacct.collector.history.database import Database, Version
 from jobacct.collector.history.journal import step_name
 from jobacct.collector.history.places import place_to_write
 from jobacct.collector.history.reader import History
@@ -71,11 +71,15 @@ def _timed(*command: str) -> tuple[float, str]:
     return time.perf_counter() - start, output
 
 
+def _helper(folder: Path) -> str:
+    subprocess.run(["cc", "-O2", "-static", "-o", folder / "helper", "-xc", "-"], input=_HELPER, text=True, check=True)
+    return str(folder / "helper")
+
+
 def million_processes(count: int = 1_000_000) -> dict[str, Any]:
     """A real `jobacct run` of `count` processes, one after another; then what it costs to read."""
     with _state_dir() as folder:
-        helper, page = str(folder / "helper"), folder / "page.html"
-        subprocess.run(["cc", "-O2", "-static", "-o", helper, "-xc", "-"], input=_HELPER, text=True, check=True)
+        helper, page = _helper(folder), folder / "page.html"
         run_s, peak_kib = _timed(helper, "peak", *_JOBACCT, "run", "-q", "--job", "1", "--", helper, str(count - 1))
         history_bytes = os.path.getsize(place_to_write(os.geteuid()).database)
         report_s, report = _timed(*_JOBACCT, "report", "1", "--json")
@@ -101,16 +105,33 @@ def million_processes(count: int = 1_000_000) -> dict[str, Any]:
         }
 
 
-def _fill(steps: int) -> None:
+def _fill(steps: int, record: StepRecord | None = None) -> None:
+    """With copies of `record`, of which one in a thousand ran out of memory."""
     place = place_to_write(os.geteuid())
     place.prepare(place.folder)
-    Path(place.database).touch(place.file_mode)
-    record = StepRecord(step="0", node="n1", uid=place.uid, state="COMPLETED", tasks=[Usage()]).to_dict()
-    with contextlib.closing(Database(place.database, writable=True, wait_s=1)) as database, database.transaction():
+    record = record or StepRecord(step="0", node="n1", uid=place.uid, tasks=[Usage()])
+    with contextlib.closing(Database.create(place.database, place.file_mode)) as database, database.transaction():
         for job in range(steps):
-            start = time.time() - 60 * (steps - job)
-            record.update(job=str(job), start_unix_s=start, end_unix_s=start + 30, elapsed_s=30)
-            database.put(step_name("n1", str(job), "0", start), record, ())
+            record.job, record.state = str(job), "COMPLETED" if job % 1000 else "OUT_OF_MEMORY"
+            record.start_unix_s = time.time() - 60 * (steps - job)
+            record.end_unix_s, record.elapsed_s = record.start_unix_s + 30, 30
+            database.put(step_name(record), Version(record, None, []))
+
+
+def state_query(count: int = 100_000) -> dict[str, Any]:
+    """The peak resident size of `acct` over `count` copies of a real record: for one rare state, and for every job."""
+    real = _timed(*_JOBACCT, "run", "-q", "--no-history", "--json", "-", "--", "sh", "-c", "ls / > /dev/null; true")[1]
+    result: dict[str, Any] = {"steps": count}
+    with _state_dir() as folder:
+        _fill(count, StepRecord.from_dict(json.loads(real)))
+        query = _helper(folder), "peak", *_JOBACCT, "acct", "-nPX", "-o", "JobID", "-S", "2001-01-01"
+        for name, options, expected in ("oom", ["-s", "OOM"], -(-count // 1000)), ("all", [], count):
+            seconds, output = _timed(*query, *options)
+            *rows, peak_kib = output.split()
+            if len(rows) != expected:
+                raise RuntimeError(f"acct listed {len(rows)} of {expected} jobs")
+            result |= {f"{name}_mib": int(peak_kib) / 1024, f"{name}_s": seconds}
+    return result
 
 
 def job_lookup(count: int = 100_000, baseline: int = 1000) -> dict[str, Any]:
@@ -142,7 +163,7 @@ def job_lookup(count: int = 100_000, baseline: int = 1000) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    benchmarks = {"lookup": job_lookup, "processes": million_processes}
+    benchmarks = {"lookup": job_lookup, "state": state_query, "processes": million_processes}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--count", type=int, help="stored steps, or processes")

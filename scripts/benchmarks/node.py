@@ -35,16 +35,19 @@ def service(quick: bool) -> Table:
 def history(quick: bool) -> Table:
     count = 5000 if quick else 100_000
     lookup = _figures("history.py", "lookup", f"--count={count}")
+    state = _figures("history.py", "state", f"--count={count}")
     big = _figures("history.py", "processes", f"--count={count}")
     table = Table(
         "The history",
         f"Finding a job among {count:,} steps and among 1,000, in turns, with a warm cache; and one run of a step of "
         f"{count:,} brief processes.",
-        raw={"lookup": lookup, "processes": big},
+        raw={"lookup": lookup, "state": state, "processes": big},
     )
     for key, label in ("lookup", "finding a job"), ("acct_command", "`jobacct acct -j`"):
         few, many = lookup[f"{key}_ms"]
         table.tell(f"{label}: many steps / few", f"{as_factor(many / few)} ({many:.2f} ms / {few:.2f} ms)")
+    table.judge("`jobacct acct -s OOM`: peak resident size", state["oom_mib"], "{:.1f} MiB".format, 60, "60 MiB")
+    table.tell("the same, listing every job", f"{state['all_mib']:.1f} MiB")
     missing = abs(count - big["counted"]) + abs(count - big["in_totals_by_command"]) + big["lost_events"]
     table.judge("the large step: events lost or processes miscounted", missing, "{:,.0f}".format, 0, "0")
     table.tell("its collector", "{collector_cpu_s:.1f} s of CPU, {collector_peak_mib:.1f} MiB".format_map(big))

@@ -228,3 +228,8 @@ def test_a_closed_output_is_one_line_and_no_traceback(command):
     done = subprocess.run(["sh", "-c", f'"$0" {command} >&-', *JOBACCT], capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (125, 1)
     assert "standard output is closed" in done.stderr
+
+
+def test_an_exit_that_nobody_saw_is_blank_whatever_the_state():
+    store(step("1", state="OUT_OF_MEMORY", exit=Exit(), end_unix_s=None))
+    assert cells("-j1", "-Xo", "State,ExitCode,DerivedExitCode") == ["OUT_OF_MEMORY||"]

@@ -147,7 +147,7 @@ def test_root_mounts_no_home_unasked(tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
     requests, theirs = os.pipe()
     # We are its daemon, whose own lookups wait for nothing.
-    options = f"fd={theirs},pgrp={os.getpgrp()},minproto=5,maxproto=5,indirect"
+    options = f"fd={theirs},minproto=5,maxproto=5,indirect"
     subprocess.run(["mount", "-t", "autofs", "-o", options, "homes", home], pass_fds=[theirs], check=True)
     try:
         for every_home in False, True:

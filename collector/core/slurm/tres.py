@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from jobacct.collector.core.record import StepRecord, Usage
+from jobacct.collector.core.record import LIVE_STATES, StepRecord, Usage
 
 CPU, MEM, ENERGY, NODE, BILLING, DISK, VMEM, PAGES = range(1, 9)
 
@@ -66,7 +66,7 @@ def task_figure(task: Usage, tres_id: int, direction: Direction, *, current: boo
 
 
 def is_live(step: StepRecord) -> bool:
-    return step.state in ("RUNNING", "SUSPENDED")
+    return step.state in LIVE_STATES
 
 
 def spans_nodes(step: StepRecord) -> bool:
