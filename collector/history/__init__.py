@@ -1,1 +1,1 @@
-"""Past steps: journal files for each while it runs, then a SQLite database for each user (docs/history.md)."""
+"""Past steps: journal files for each while it runs, then a SQLite database for each user (docs/storage.md)."""

@@ -151,9 +151,10 @@ class Service:
         self._ticker.submit(self._tick, self._next_tick_s - now)
 
     def _tick(self) -> None:
+        now = time.monotonic()
         self._schedule_tick()
         for step in list(self.steps.values()):
-            step.tick()
+            step.tick(now)
 
     # The plugin
 

@@ -103,13 +103,13 @@ class SlurmStep:
 
         self._worker.submit(handle)
 
-    def tick(self) -> None:
-        if self._step and not self._over and (work := self._step.tick()):
-            self._take_turn(work)
+    def tick(self, now: float) -> None:
+        if self._step and self._step.needs_turn(now):
+            self._take_turn(self._step.take_turn)
 
     def refresh(self) -> None:
         """Bring `record` up to date."""
-        if self._step and not self._over and self._step.is_stale():
+        if self._step and self._step.has_run_since_reading():
             self._take_turn(self._step.read)
 
     def _take_turn(self, work: Work) -> None:

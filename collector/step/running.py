@@ -72,6 +72,8 @@ class RunningStep:
             undo.callback(cgroups.remove)
             self._idle = IdleWatch(cgroups.cgroup if plan.ticked else None)
             undo.callback(self._idle.close)
+            # For a step that is `ticked`. They take no lock, and read one small file.
+            self.needs_turn, self.has_run_since_reading = self._idle.needs_turn, self._idle.has_run_since_reading
             observers = [*plan.observers, *filter(None, [self._writer])]
             self._step = Measurement(plan._replace(observers=observers), registration.step_id, cgroups, self._cost)
             undo.callback(self._step.close)
@@ -213,7 +215,7 @@ class RunningStep:
             self._end_idle_stretch()
             self._idle.before_reading()
             self.latest = self._step.sample()
-            self._idle.sampled(self.latest, bool(self._step.table.waiting))
+            self._idle.sampled(self.latest, bool(self._step.table.waiting), bool(self._writer and self._writer.behind))
 
     def _end_idle_stretch(self) -> None:
         if still := self._idle.end_stretch(self._step.elapsed_s(), self._step.suspended_s()):
@@ -225,15 +227,9 @@ class RunningStep:
             if self._writer and not self._finishing:
                 self._writer.checkpoint()
 
-    def tick(self) -> Callable[[], None] | None:
-        """For a step that is `ticked`: the work that is due, if any. It takes no lock, and reads one small file."""
-        if not self._idle.skips_tick():
-            return self.sample
-        return self.checkpoint if self._writer and self._writer.behind else None
-
-    def is_stale(self) -> bool:
-        """For a step that is `ticked`: whether it has run since `latest`. It takes no lock."""
-        return self._idle.has_run_since_reading()
+    def take_turn(self) -> None:
+        """At a tick for which `needs_turn` was true."""
+        self.checkpoint() if self._idle.is_resting() else self.sample()
 
     # The poll thread
 

@@ -35,7 +35,7 @@ class IdleWatch:
         self._cpu_read: bytes | None = None
         self._cpu_sampled: bytes | None = None
         self._last_sample: StepRecord | None = None
-        self._idle_ticks, self._idle_at_s = 0, 0.0
+        self._idle_ticks, self._idle_at_s, self._unwritten = 0, 0.0, False
 
     def _cpu_used(self) -> bytes:
         try:
@@ -46,17 +46,23 @@ class IdleWatch:
     def has_run_since_reading(self) -> bool:
         return self._cpu_used() != self._cpu_read
 
-    def skips_tick(self) -> bool:
-        if idle := self._idle_ticks < _MOST_IDLE_TICKS and self._cpu_used() == self._cpu_sampled:
-            self._idle_ticks, self._idle_at_s = self._idle_ticks + 1, time.monotonic()
-        return idle
+    def needs_turn(self, now: float) -> bool:
+        """At a tick: whether the step has run since its last sample, or has come to rest with that one unwritten."""
+        if self._idle_ticks >= _MOST_IDLE_TICKS or self._cpu_used() != self._cpu_sampled:
+            return True
+        self._idle_ticks, self._idle_at_s = self._idle_ticks + 1, now
+        return self._unwritten and self._idle_ticks == 1
+
+    def is_resting(self) -> bool:
+        return 0 < self._idle_ticks < _MOST_IDLE_TICKS and self._cpu_used() == self._cpu_sampled
 
     def before_reading(self) -> None:
         self._cpu_read = self._cpu_used()
 
-    def sampled(self, record: StepRecord, news_awaited: bool) -> None:
+    def sampled(self, record: StepRecord, news_awaited: bool, unwritten: bool) -> None:
         """The last news of an ended process comes at no cost in CPU time."""
         self._last_sample, self._cpu_sampled = record, None if news_awaited else self._cpu_read
+        self._unwritten = unwritten
 
     def end_stretch(self, elapsed_s: float, suspended_s: float) -> StepRecord | None:
         """The last sample, as of the last skipped tick. Without it, a chart would spread new work over the stretch."""

@@ -48,9 +48,10 @@ def _sample(folder: Path, count: int, rounds: int) -> Rounds:
         pollers: list[Partner] = []
 
         def ours() -> float:
-            start = time.process_time()
-            step.sample()
-            spent = time.process_time() - start
+            with step._locked():  # or the poll thread's next turn would count
+                start = time.process_time()
+                step.sample()
+                spent = time.process_time() - start
             if (seen := step.latest and step.latest.processes.running) != count:
                 raise Failed(f"it saw {seen} of {count} processes")
             return spent
