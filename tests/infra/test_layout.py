@@ -84,6 +84,6 @@ def test_every_public_name_is_documented():
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\(([^):#]+)[#)]", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
