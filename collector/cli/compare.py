@@ -4,8 +4,8 @@ import argparse
 import contextlib
 import json
 
-from jobacct.collector.cli.outputs import tell, warn
 from jobacct.collector.cli.run import exit_status, launch, request_from
+from jobacct.collector.cli.stderr import tell, warn
 from jobacct.collector.compare.comparison import compare
 from jobacct.collector.compare.polling import PollingWitness
 from jobacct.collector.compare.text import comparison_text
@@ -37,9 +37,10 @@ def main(args: argparse.Namespace) -> int:
     if "freq" not in settings.origins:
         settings.freq = settings.freq._replace(task=_USUAL_PERIOD_S)
     request, witness = request_from(args, settings), PollingWitness()
-    with contextlib.nullcontext() if args.json is None else OutputFile(args.json) as file:
-        launcher, (record, not_stored, warnings) = launch(request, [witness])
-        warn(*filter(None, [not_stored]), *warnings)
+    with contextlib.ExitStack() as held:
+        file = None if args.json is None else held.enter_context(OutputFile(args.json))
+        launcher, (record, not_stored) = launch(request, [witness])
+        held.callback(lambda: warn(*filter(None, [not_stored]), *launcher.step.hand_over()))
         if launcher.failure:
             raise launcher.failure
         comparison = compare(record, witness, launcher.rusages, settings.freq.task)
@@ -49,6 +50,6 @@ def main(args: argparse.Namespace) -> int:
         except JobacctError:
             tell(comparison_text(comparison))
             raise
-    if not settings.quiet:
-        tell(comparison_text(comparison))
+        if not settings.quiet:
+            tell(comparison_text(comparison))
     return exit_status(record)

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from jobacct.collector.cli.stderr import warn
 from jobacct.collector.core.errors import InputError, JobacctError
-from jobacct.collector.core.text import printable
 from jobacct.collector.step.recovery import recover_orphans
 
 # Each module of this package that is named here has EXAMPLE, add_arguments(parser) and main(args) -> status.
@@ -99,7 +99,7 @@ def _dispatch(argv: Sequence[str]) -> int:
         raise InputError(f"{name!r} is not a command; {hint}see 'jobacct --help'")
     args = command_parser(name).parse_args(argv[1:])
     if name in _READ_STEPS or name in _END_STEPS:
-        recover_orphans(kill_leftovers=name in _END_STEPS)
+        warn(*recover_orphans(kill_leftovers=name in _END_STEPS))
     status: int = args.command_main(args)
     return status
 
@@ -116,6 +116,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (JobacctError, OSError) as error:
-        if sys.stderr:  # if it is closed, print would use the job's standard output
-            print(f"jobacct: {printable(str(error))}", file=sys.stderr)
+        warn(str(error))
         return error.exit_status if isinstance(error, JobacctError) else 125

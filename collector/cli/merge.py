@@ -4,9 +4,9 @@ import argparse
 import contextlib
 import json
 import os
-import sys
 from dataclasses import replace
 
+from jobacct.collector.cli.stderr import warn
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.merge import merge_records, number_nodes
 from jobacct.collector.core.record import StepRecord
@@ -16,7 +16,6 @@ from jobacct.collector.core.slurm.files import LARGEST_FILE, AnyRecord, parse_re
 from jobacct.collector.core.slurm.record import AcctRecord, aggregate
 from jobacct.collector.core.slurm.stats import stats_strings
 from jobacct.collector.core.slurm.wire import DEFAULT_RELEASE, parse_release
-from jobacct.collector.core.text import printable
 from jobacct.collector.host.output import OutputFile
 
 EXAMPLE = """
@@ -69,8 +68,7 @@ def main(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         for output in [stack.enter_context(OutputFile(path)) for path in outputs]:  # all are opened before any is kept
             output.commit(outputs[output.path])
-    for note in () if args.quiet else notes:
-        print(f"jobacct: note: {printable(note)}", file=sys.stderr)
+    warn(*(f"note: {note}" for note in notes if not args.quiet))
     return 0
 
 

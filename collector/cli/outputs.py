@@ -4,14 +4,13 @@ import argparse
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Callable
 
+from jobacct.collector.cli.stderr import tell, warn
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError, JobacctError
 from jobacct.collector.core.observer import Observer
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.core.text import printable
 from jobacct.collector.host.output import OutputFile
 
 
@@ -21,18 +20,6 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tree", metavar="FILE", help="every process, as JSON Lines")
     add("--profile", metavar="FILE", help="time series, by extension: .csv, .jsonl, .influx or .h5")
     add("--pack", metavar="FILE", help="the record in Slurm's wire format")
-
-
-def tell(text: str) -> None:
-    """To stderr, which may be closed, or a pipe that nobody reads any more."""
-    data = text.encode(errors="backslashreplace")
-    with contextlib.suppress(OSError):
-        while data and sys.stderr:  # if it was closed at the start, its number is some file of ours by now
-            data = data[os.write(2, data) :]
-
-
-def warn(*texts: str) -> None:
-    tell("".join(f"jobacct: {printable(text)}\n" for text in dict.fromkeys(texts)))
 
 
 class Outputs:

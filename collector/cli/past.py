@@ -8,13 +8,13 @@ import pwd
 import sys
 from collections.abc import Iterable, Iterator
 
-from jobacct.collector.cli.outputs import warn
+from jobacct.collector.cli.stderr import warn
 from jobacct.collector.config import load_settings
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.text import printable
 from jobacct.collector.core.units import parse_job_step
 from jobacct.collector.history.jobs import Job
-from jobacct.collector.history.reader import History
+from jobacct.collector.history.reader import History, NoSuchJobError
 
 
 @contextlib.contextmanager
@@ -24,16 +24,19 @@ def open_history(args: argparse.Namespace, users: Iterable[str] | None, every_ho
     history = History(uids, load_settings({"spool": args.spool, "config": args.config}).spool, every_home)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    away: list[str] = []
     try:
-        yield history
+        try:
+            yield history
+        except NoSuchJobError:
+            if not any(problem.passing for problem in history.problems):  # or it may be in what is away
+                raise
         sys.stdout.flush()
-    except BaseException:
-        warn(*(problem.text for problem in history.problems))
-        raise
-    away = next((problem for problem in history.problems if problem.passing), None)
-    warn(*(problem.text for problem in history.problems if problem != away))
+        away = [problem.text for problem in history.problems if problem.passing][:1]
+    finally:
+        warn(*(problem.text for problem in history.problems if problem.text not in away))
     if away:
-        raise UnavailableError(away.text)
+        raise UnavailableError(*away)
 
 
 def _uid(user: str) -> int:

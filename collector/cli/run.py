@@ -7,7 +7,8 @@ import resource
 from collections.abc import Sequence
 
 from jobacct.collector.cli import preload
-from jobacct.collector.cli.outputs import Outputs, add_output_arguments, warn
+from jobacct.collector.cli.outputs import Outputs, add_output_arguments
+from jobacct.collector.cli.stderr import warn
 from jobacct.collector.config import Settings, add_options, load_settings
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.observer import Observer
@@ -84,9 +85,9 @@ def main(args: argparse.Namespace) -> int:
     if args.spool and not settings.history:
         raise InputError("--spool copies the step from the history; drop it, or --no-history")
     with contextlib.closing(Outputs(args, settings)) as outputs:
-        launcher, (record, not_stored, warnings) = launch(request, outputs.observers)
+        launcher, (record, not_stored) = launch(request, outputs.observers)
         written = outputs.write(record, with_summary=launcher.failure is None, not_stored=not_stored)
-    warn(*warnings)
+    warn(*launcher.step.hand_over())
     if launcher.failure:
         raise launcher.failure
     return exit_status(record) or (0 if written else 125)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 
-from jobacct.collector.cli.outputs import warn
+from jobacct.collector.cli.stderr import warn
 from jobacct.collector.core.errors import InputError, JobacctError
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.units import parse_job_step
@@ -46,13 +46,14 @@ def _ask_or_act(step: Address, request: str) -> StepRecord:
             if not tries_left or not os.path.lexists(step.lock_path):
                 raise
             time.sleep(0.02)  # other commands hold an orphan's lock file for a moment, to see if it has ended
-    from jobacct.collector.step.orphan import Orphan
+    from jobacct.collector.step.orphan import Orphan, hand_over
 
     assert lock
     with contextlib.closing(Orphan(lock)) as orphan:
-        if not orphan.is_described():
-            raise NoCollectorError(f"step {step} is starting")
+        if not orphan.is_running():
+            raise NoCollectorError(f"step {step} is starting, or has ended")
         record = orphan.record()
         if request != "stat":
             orphan.steer(request)
-        return record
+    warn(*hand_over([orphan] if request == "cancel" else []))
+    return record

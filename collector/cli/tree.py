@@ -6,8 +6,9 @@ import sys
 import textwrap
 
 from jobacct.collector.cli.past import add_job_arguments, count, named_job, open_history, print_lines
+from jobacct.collector.core.ending import start_of
 from jobacct.collector.core.errors import JobacctError
-from jobacct.collector.history.jobs import Job, start_of
+from jobacct.collector.history.jobs import Job
 from jobacct.collector.history.reader import History
 from jobacct.collector.host.output import OutputFile
 from jobacct.collector.reports.cost import CommandTotals

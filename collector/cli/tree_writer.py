@@ -1,6 +1,7 @@
 """Writes `--tree` through a worker. The poll thread has limits to enforce, and a file system can hang."""
 
 import json
+from collections import deque
 from collections.abc import Sequence
 from typing import IO, cast
 
@@ -20,21 +21,22 @@ class TreeWriter(Observer):
             import tempfile
 
             self._stream = tempfile.TemporaryFile()  # noqa: SIM115
-        self._sent = self._written = 0  # each is changed by one thread
+        self._waiting: deque[Process] = deque()
         self._error: Exception | None = None
         self._worker = Worker("tree", lambda error: setattr(self, "_error", error))
 
     def processes_ended(self, processes: Sequence[Process]) -> None:
         if self._error:
             return
-        if self._sent - self._written > _MOST_LINES_WAITING:
+        if len(self._waiting) > _MOST_LINES_WAITING:
             raise JobacctError(f"the tree {self._file.path!r} ends early: its file system does not keep up")
-        self._sent += len(processes)
-        self._worker.submit(lambda: self._write(processes))
+        self._waiting += processes
+        self._worker.submit(self._write)
 
-    def _write(self, processes: Sequence[Process]) -> None:
-        self._stream.write("".join(json.dumps(one.to_dict()) + "\n" for one in processes).encode())
-        self._written += len(processes)
+    def _write(self) -> None:
+        while self._waiting:
+            self._stream.write(json.dumps(self._waiting[0].to_dict()).encode() + b"\n")
+            self._waiting.popleft()
 
     def rest(self, _record: StepRecord) -> bytes:
         """Wait until the file has been given every line."""

@@ -28,7 +28,7 @@ class Unwatched(StrEnum):
 
 
 class TaskEnd(NamedTuple):
-    """Tasks that share a rank are told apart by their order."""
+    """Tasks that share a rank are told apart by their pids, or else by their order."""
 
     rank: int
     node_id: int
@@ -85,9 +85,21 @@ def supersedes(new: StepRecord, old: StepRecord) -> bool:
 def standing(record: StepRecord) -> tuple[float, ...]:
     """An end that was seen beats all else. Otherwise the later sighting wins, so a step that was given up can go on."""
     ended = record.end_unix_s is not None
-    seen_s = (record.elapsed_s or 0) + (record.suspended_s or 0)
     how_well = (ended, ended and record.exit != Exit(), ended and record.quality.complete)
-    return *how_well, seen_s, record.state not in LIVE_STATES, record.cpu.total_s or 0, len(record.tasks)
+    return *how_well, wall_s(record), record.state not in LIVE_STATES, record.cpu.total_s or 0, len(record.tasks)
+
+
+def start_of(record: StepRecord) -> float:
+    return record.start_unix_s or 0.0
+
+
+def wall_s(record: StepRecord) -> float:
+    return (record.elapsed_s or 0) + (record.suspended_s or 0)
+
+
+def end_of(record: StepRecord) -> float:
+    """When the step ended, or was last seen."""
+    return record.end_unix_s or start_of(record) + wall_s(record)
 
 
 def is_provisional(record: StepRecord) -> bool:
@@ -111,7 +123,8 @@ def _with_ends(record: StepRecord, ends: Sequence[TaskEnd]) -> list[Usage]:
         if not unmatched.get(end.rank):
             unmatched[end.rank] = [len(tasks)]
             tasks.append(Usage(end.rank, end.node_id, record.node))
-        index = unmatched[end.rank].pop(0)
+        same_rank = unmatched[end.rank]
+        same_rank.remove(index := next((at for at in same_rank if tasks[at].pid == end.pid), same_rank[0]))
         usage = tasks[index] = _copied(tasks[index])
         usage.pid, usage.exit = usage.pid or end.pid, end.exit or usage.exit
         fill(usage, end.counters or {})

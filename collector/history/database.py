@@ -10,12 +10,12 @@ import os
 import sqlite3
 import time
 from collections.abc import Collection, Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from jobacct.collector.core.ending import supersedes
+from jobacct.collector.core.ending import end_of, start_of, supersedes
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.history.journal import Policy, job_of, to_json
+from jobacct.collector.history.journal import DAY_S, Policy, job_of, to_json
 
 # MIGRATIONS[n] takes a database from version n (PRAGMA user_version) to n + 1. Append; never edit. Readers without
 # the right to write cannot migrate, so a migration must leave the queries below working on older versions.
@@ -60,14 +60,22 @@ class Version(NamedTuple):
 
 def parse_record(text: str) -> StepRecord:
     try:
-        return StepRecord.from_dict(json.loads(text))
-    except (json.JSONDecodeError, TypeError, RecursionError) as error:
+        plain = json.loads(text)
+    except (ValueError, TypeError, RecursionError) as error:
         raise InputError("it is damaged") from error
+    return StepRecord.from_dict(plain)
 
 
-def is_damage(error: sqlite3.Error) -> bool:
-    """Our statements are fixed, so SQLITE_ERROR means that the tables are not what they were."""
-    return _code(error) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+class _SchemaError(sqlite3.DatabaseError):
+    sqlite_errorcode = sqlite3.SQLITE_CORRUPT
+
+
+def is_damage(error: Exception) -> bool:
+    return _code(error) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def is_busy(error: Exception) -> bool:
+    return isinstance(error, BlockingIOError) or _code(error) & 0xFF == sqlite3.SQLITE_BUSY
 
 
 def is_mid_write(error: sqlite3.Error) -> bool:
@@ -75,7 +83,7 @@ def is_mid_write(error: sqlite3.Error) -> bool:
     return _code(error) == sqlite3.SQLITE_READONLY_ROLLBACK
 
 
-def _code(error: sqlite3.Error) -> int:
+def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0)
 
 
@@ -94,11 +102,10 @@ def _connect(path: str, options: str, wait_s: float = 0, vfs: str = "unix") -> t
     return _connect(path, options, wait_s, "unix-none")
 
 
-def count_by_index(path: str) -> int | None:
-    """How many steps a damaged database had, if one of its indexes is whole."""
-    for column, index in ("end_unix_s", "steps_by_end"), ("job", "steps_by_job"):
-        with contextlib.suppress(sqlite3.Error), contextlib.closing(_connect(path, "immutable=1")[0]) as sql:
-            return int(sql.execute(f"SELECT count({column}) FROM steps INDEXED BY {index}").fetchone()[0])
+def ask_index(path: str, query: str) -> list[Any] | None:
+    """Of a damaged database. None if the index is damaged too."""
+    with contextlib.suppress(sqlite3.Error, ValueError), contextlib.closing(_connect(path, "immutable=1")[0]) as sql:
+        return sql.execute(query).fetchall()
     return None
 
 
@@ -110,10 +117,12 @@ class Database:
         try:
             if version > len(MIGRATIONS):
                 raise UnavailableError(f"{path} was written by a newer jobacct", "upgrade this one")
+            if not new:
+                self._check_schema()
             if writable:
                 self._sql.execute("PRAGMA foreign_keys = ON")
                 self._sql.execute("PRAGMA synchronous = EXTRA")  # the journal's copy goes once this has committed
-                if (new or version) and version < len(MIGRATIONS):  # an emptied file must not pass for a new one
+                if version < len(MIGRATIONS):
                     self._migrate(version)
         except BaseException:
             self.close()
@@ -129,6 +138,16 @@ class Database:
 
     def _number(self, statement: str) -> int:
         return int(self._sql.execute(statement).fetchone()[0] or 0)
+
+    def _check_schema(self) -> None:
+        """An emptied file has no tables, and must not pass for a new one."""
+        columns = "id, name, job, state, start_unix_s, end_unix_s, record, step, number, data"
+        try:
+            self._sql.execute(f"SELECT {columns} FROM steps JOIN parts ON step = id WHERE id = 0")
+        except (UnicodeDecodeError, sqlite3.OperationalError) as error:  # the first: SQLite's message quotes the damage
+            if _code(error) not in (0, sqlite3.SQLITE_ERROR):
+                raise
+            raise _SchemaError("its tables are damaged") from error
 
     def _migrate(self, version: int) -> None:
         self._sql.execute("PRAGMA auto_vacuum = FULL")  # takes effect only before the first table
@@ -155,9 +174,7 @@ class Database:
         with contextlib.suppress(InputError):
             old = self.find(name)
         if not old or supersedes(record, old.record):
-            start = record.start_unix_s or 0.0
-            end = record.end_unix_s or start + (record.elapsed_s or 0) + (record.suspended_s or 0)
-            values = (record.state, start, end, to_json(record.to_dict()).decode(), name)
+            values = (record.state, start_of(record), end_of(record), to_json(record.to_dict()).decode(), name)
             update = "UPDATE steps SET state = ?, start_unix_s = ?, end_unix_s = ?, record = ? WHERE name = ?"
             insert = "INSERT INTO steps (state, start_unix_s, end_unix_s, record, name, job) VALUES (?, ?, ?, ?, ?, ?)"
             if not self._sql.execute(update, values).rowcount:
@@ -177,7 +194,7 @@ class Database:
     def prune(self, policy: Policy) -> float | None:
         """Drop the oldest steps, but never the latest to end. If some went for want of room, when the last ended."""
         if policy.max_age_days:
-            self._sql.execute("DELETE FROM steps WHERE end_unix_s < ?", (time.time() - policy.max_age_days * 86400,))
+            self._sql.execute("DELETE FROM steps WHERE end_unix_s < ?", (time.time() - policy.max_age_days * DAY_S,))
         oldest, dropped_until = "SELECT id, end_unix_s FROM steps ORDER BY end_unix_s, id LIMIT 2", None
         while 0 < policy.max_bytes < self._used_bytes() and len(rows := self._sql.execute(oldest).fetchall()) == 2:
             step, dropped_until = rows[0]
@@ -188,12 +205,12 @@ class Database:
         pages = self._number("PRAGMA page_count") - self._number("PRAGMA freelist_count")
         return pages * self._number("PRAGMA page_size")
 
-    def jobs(self, selection: Selection) -> list[tuple[str, float, int]]:
-        """The id, first start and number of steps of each job that may be selected."""
-        values: list[object] = [selection.since or 0, float("inf") if selection.until is None else selection.until]
-        chosen = "SELECT job FROM steps WHERE end_unix_s >= ? AND start_unix_s <= ?"
-        if selection.jobs is not None:
-            chosen, values = "SELECT value FROM json_each(?)", [json.dumps(list(selection.jobs))]
+    def jobs(self, selection: Selection, also: Collection[str]) -> list[tuple[str, float, int]]:
+        """The id, first start and number of steps of each job that may be selected, or is one of `also`."""
+        chosen, values = "SELECT value FROM json_each(?)", list[object]([json.dumps([*also, *(selection.jobs or ())])])
+        if selection.jobs is None:
+            chosen += " UNION ALL SELECT job FROM steps WHERE end_unix_s >= ? AND start_unix_s <= ?"
+            values += selection.since or 0, float("inf") if selection.until is None else selection.until
         query = f"SELECT job, min(start_unix_s), count(*) FROM steps WHERE job IN ({chosen}) GROUP BY job"
         if selection.states is not None:
             query += " HAVING max(state IN (SELECT value FROM json_each(?)))"

@@ -18,7 +18,6 @@ T = TypeVar("T")
 _READ_WAIT_S = 5.0
 _WRITE_WAIT_S = 0.2
 _PAUSES_S = (0, 0.05, 0.2)
-_DAY_S = 86400
 
 
 class DatabaseFile:
@@ -53,7 +52,7 @@ class DatabaseFile:
             self._warn(f"{self._path} is damaged and has yet to be repaired; in a copy of it, {salvaged}")
         return query(self._copy)
 
-    def write(self, work: Callable[[Database], T], patience_s: float = 0) -> T:
+    def write(self, work: Callable[[Database], T], patience_s: float = 0, repair: bool = True) -> T:
         """In one transaction, which is on the disk when this returns."""
 
         def transact() -> T:
@@ -70,7 +69,7 @@ class DatabaseFile:
             try:
                 return transact()
             except sqlite3.Error as error:
-                if not is_damage(error):
+                if not (repair and is_damage(error)):
                     raise
             self._replace(lambda new: self._repair(new, check_lock))
             return transact()
@@ -101,7 +100,9 @@ class DatabaseFile:
         with contextlib.suppress(FileNotFoundError):
             os.link(f"{self._path}-journal", f"{self._path}.{subject}-journal")
         with journal.opened(self._place.folder) as folder:
-            Notice(text, now, now + _DAY_S * (1 if harmless else 365)).post(folder, subject, self._place.file_mode)
+            Notice(text, now, now + journal.DAY_S * (1 if harmless else 365)).post(
+                folder, subject, self._place.file_mode
+            )
         self._warn(text)
 
 

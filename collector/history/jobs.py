@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from jobacct.collector.core.ending import supersedes
+from jobacct.collector.core.ending import end_of, start_of, supersedes
 from jobacct.collector.core.merge import merge_records
 from jobacct.collector.core.nesting import is_slurms, runs_inside
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
@@ -25,19 +25,6 @@ class Stored(NamedTuple):
     record: StepRecord
     place: Place
     name: str
-
-
-def start_of(record: StepRecord) -> float:
-    return record.start_unix_s or 0.0
-
-
-def wall_s(record: StepRecord) -> float:
-    return (record.elapsed_s or 0) + (record.suspended_s or 0)
-
-
-def end_of(record: StepRecord) -> float:
-    """When the step ended, or was last seen."""
-    return record.end_unix_s or start_of(record) + wall_s(record)
 
 
 def ran_within(records: list[StepRecord], window: Selection) -> bool:

@@ -24,6 +24,7 @@ from jobacct.collector.core.units import check_id
 from jobacct.collector.host import procfs
 
 OPEN, DONE, TREE, DRAFT = ".open", ".done", ".tree", ".draft"
+DAY_S = 86400
 
 _MAGIC = b"JAH1"
 _HEADER = struct.Struct("<4sI")
@@ -87,10 +88,6 @@ def name_of(stem: str) -> str:
 
 def job_of(name: str) -> str:
     return name.partition(".")[0]
-
-
-def label_of(name: str) -> str:
-    return ".".join(name.split(".")[:2])
 
 
 def start_in(name: str) -> float:
@@ -190,7 +187,8 @@ class FrameFile:
     def append(self, payload: bytes, reserve: int = 0) -> None:
         """Add a frame, but only if `reserve` more bytes of disk can be had after it."""
         data = frame(payload)
-        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, self._mode), "wb") as file:
+        flags = os.O_WRONLY | os.O_NOFOLLOW | (0 if self.count else os.O_CREAT)
+        with open(os.open(self.path, flags, self._mode), "wb") as file:
             if reserve:  # by writing zeros, since many network file systems lack fallocate
                 file.write(bytes(max(self._end + len(data) + reserve - file.seek(0, os.SEEK_END), 0)))
             file.seek(self._end)
@@ -217,7 +215,10 @@ class FrameFile:
         """Add the final frame, and put it on the disk. With the rename first, one commit of the file system does."""
         self.append(payload)
         with opened(self.path) as fd:
-            with contextlib.suppress(OSError):  # a reader finds the final frame under either name
+            try:
                 os.rename(self.path, self.path.removesuffix(OPEN) + DONE)
+            except OSError as error:  # a reader finds the final frame under either name, but not under none
+                if error.errno == errno.ENOENT:
+                    raise
             sync(f"/proc/self/fd/{fd}")
         sync(os.path.dirname(self.path))

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jobacct.collector.history import journal
-from jobacct.collector.history.journal import Policy
+from jobacct.collector.history.journal import DAY_S, Policy
 
 PREFIX = "notice-"
-_DAY_S = 86400
 
 
 class Notice(NamedTuple):
@@ -23,11 +22,14 @@ class Notice(NamedTuple):
     expires_unix_s: float
 
     def post(self, folder: int, subject: str, mode: int) -> str | None:
-        """Returns the text, unless the subject was raised within the last day."""
-        told = False
+        """Returns the text, unless it was told today. A file's time is its `until_unix_s`, which never goes back."""
+        name, told = PREFIX + subject, False
         with contextlib.suppress(FileNotFoundError):
-            told = os.lstat(PREFIX + subject, dir_fd=folder).st_mtime // _DAY_S == time.time() // _DAY_S
-        journal.write_whole(folder, PREFIX + subject, journal.to_json(self), mode)
+            if (old := os.lstat(name, dir_fd=folder)).st_mtime >= self.until_unix_s:
+                return None
+            told = old.st_ctime // DAY_S == time.time() // DAY_S
+        journal.write_whole(folder, name, journal.to_json(self), mode)
+        os.utime(name, (self.until_unix_s, self.until_unix_s), dir_fd=folder, follow_symlinks=False)
         return None if told else self.text
 
 
@@ -42,7 +44,7 @@ def read_notices(folder: str, names: list[str]) -> Iterator[Notice]:
 def dropped(path: str, policy: Policy, until_unix_s: float) -> Notice:
     when = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(until_unix_s))
     text = f"{path} has dropped steps that ended by {when}, to stay within {policy.max_bytes} bytes"
-    expires = until_unix_s + (policy.max_age_days * _DAY_S or math.inf)
+    expires = until_unix_s + (policy.max_age_days * DAY_S or math.inf)
     return Notice(f"{text}; raise history_max_bytes to keep more", until_unix_s, expires)
 
 
@@ -51,11 +53,11 @@ def prune_files(folder: int, path: str, policy: Policy, mode: int) -> str | None
     with os.scandir(folder) as entries:
         files = {entry.name: entry.stat(follow_symlinks=False) for entry in entries}
     now, used = time.time(), 0
-    doomed = [name for name in files if name.startswith(".") and files[name].st_mtime < now - _DAY_S]  # drafts
+    doomed = [name for name in files if name.startswith(".") and files[name].st_mtime < now - DAY_S]  # drafts
     young_until = 0.0
     for name in sorted((name for name in files if name.endswith(journal.DONE)), key=lambda n: -files[n].st_mtime_ns):
         its_files = [one for one in (name, name.removesuffix(journal.DONE) + journal.TREE) if one in files]
-        too_old = 0 < policy.max_age_days * _DAY_S < now - files[name].st_mtime
+        too_old = 0 < policy.max_age_days * DAY_S < now - files[name].st_mtime
         if too_old or 0 < policy.max_bytes < used:
             doomed += its_files
             young_until = young_until or (0 if too_old else files[name].st_mtime)

@@ -12,8 +12,6 @@ from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.host import folders
 from jobacct.collector.host.folders import numbered
 
-DATABASE = "history.db"
-
 _ACCESS = "system.posix_acl_access"
 _ACL_ENTRY = struct.Struct("<HHI")  # tag, permissions, id
 
@@ -29,7 +27,7 @@ class Place(NamedTuple):
 
     @property
     def database(self) -> str:
-        return os.path.join(self.folder, DATABASE)
+        return os.path.join(self.folder, "history.db")
 
     @property
     def file_mode(self) -> int:
@@ -167,6 +165,14 @@ def _let_read(folder: str, uid: int) -> bool:
         if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):  # no ACLs here, or a uid that this namespace lacks
             raise UnavailableError(f"cannot set the permissions of {folder}: {error.strerror}") from error
         return False
+    return True
+
+
+def has_acls(folder: str) -> bool:
+    try:
+        os.getxattr(folder, _ACCESS)
+    except OSError as error:
+        return error.errno != errno.EOPNOTSUPP
     return True
 
 

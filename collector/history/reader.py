@@ -6,10 +6,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from jobacct.collector.core.ending import end_of, start_of
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.history.database import Selection, parse_record
 from jobacct.collector.history.details import Details
-from jobacct.collector.history.jobs import Job, Stored, each_once, end_of, group_jobs, ran_within, start_of
+from jobacct.collector.history.jobs import Job, Stored, each_once, group_jobs, ran_within
+from jobacct.collector.history.journal import job_of
 from jobacct.collector.history.places import places_to_read, shared_places_to_read
 from jobacct.collector.history.store import Problem
 from jobacct.collector.history.view import View
@@ -132,5 +134,5 @@ def _rows(batch: list[_Key], views: dict[int, list[View]]) -> Iterable[list[_Row
     for uid, its_jobs in jobs.items():
         for view in views[uid]:
             for name, text in view.rows(its_jobs):
-                rows.get((uid, name.partition(".")[0]), []).append((view, name, text))
+                rows.get((uid, job_of(name)), []).append((view, name, text))
     return rows.values()

@@ -8,11 +8,12 @@ import os
 import shutil
 import struct
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from jobacct.collector.history import journal
-from jobacct.collector.history.database import Database, Version, count_by_index, parse_record
+from jobacct.collector.history.database import Database, Version, ask_index, parse_record
 
 _TABLE_LEAF = 0x0D
 _NUMBER_SIZES = (0, 1, 2, 3, 4, 6, 8, 8, 0, 0, 0, 0)  # by serial type
@@ -31,7 +32,8 @@ class Salvaged(NamedTuple):
 
 def salvage(path: str, into: Database) -> Salvaged:
     names: dict[int, str] = {}
-    seen, with_series, torn = set[int](), set[int](), set[int]()
+    seen, parts = set[int](), Counter[int]()
+    most_parts = dict(ask_index(path, "SELECT step, count(number) FROM parts GROUP BY step") or ())
     with open(path, "rb") as file, into.transaction():
         for rowid, values in _rows(file):
             match values:
@@ -44,14 +46,15 @@ def salvage(path: str, into: Database) -> Salvaged:
             match values:
                 case [int(step), int(number), bytes(data)]:
                     seen.add(step)
-                    try:
+                    most_parts[step] = max(most_parts.get(step, 0), number + 1)
+                    with contextlib.suppress(ValueError, KeyError):
                         journal.unpack(data)
                         into.put_part(names[step], number, data)
-                        with_series.update([] if number else [step])
-                    except (ValueError, KeyError):
-                        torn.add(step)
-    total, bare = count_by_index(path), names.keys() - (with_series - torn)
-    return Salvaged(len(names), max(total or 0, len(seen)) - len(names), total is not None, len(bare))
+                        parts[step] += 1
+    counts = (ask_index(path, f"SELECT count(rowid) FROM steps INDEXED BY steps_by_{key}") for key in ("end", "job"))
+    totals = [rows[0][0] for rows in counts if rows]
+    bare = sum(parts[step] < most_parts.get(step, 1) for step in names)
+    return Salvaged(len(names), max([len(seen), *totals]) - len(names), bool(totals), bare)
 
 
 def private_copy(path: str, damaged: bool) -> tuple[Database, Salvaged | None]:

@@ -8,6 +8,7 @@ The spool folder itself is never made: if it is missing, its file system is away
 import contextlib
 import os
 import re
+import signal
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -23,9 +24,8 @@ from jobacct.collector.history.store import Store
 from jobacct.collector.host import folders
 from jobacct.collector.host.worker import Worker
 
-_PATIENCE_S = 10
+PATIENCE_S = 10
 _RETRY_S = 10
-_FORGET_S = 86400
 _PRUNE_ONE_IN = 64
 _MARKER = re.compile(r"\d+\.[^.]+\..+\.\d+\.\d+", re.ASCII)
 
@@ -54,10 +54,14 @@ class Sender:
         except (OSError, JobacctError) as error:
             self._warn(f"step {record.job}.{record.step} may not reach the spool folder: {error}")
 
-    def send(self) -> None:
+    def send(self, patience_s: float = PATIENCE_S) -> None:
         """Copy all that has ended. Only one that is about to exit waits, and not for long: a file server can hang."""
-        self._worker.submit(self._send_all)
-        if not self._lasting and not self._worker.wait(_PATIENCE_S):
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # the worker may outlast the wait
+        try:
+            self._worker.submit(self._send_all)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if not self._lasting and not self._worker.wait(patience_s):
             self._report(f"the spool folder {self._spool} does not answer")
 
     def pending(self) -> list[str]:
@@ -85,7 +89,7 @@ class Sender:
                     self._send(int(uid), name)
             except _UnreadableError as error:
                 unreadable = (
-                    unreadable or f"step {journal.label_of(name)} cannot be copied to the spool folder ({error})"
+                    unreadable or f"step {name.rsplit('.', 3)[0]} cannot be copied to the spool folder ({error})"
                 )
             except (OSError, JobacctError) as error:
                 failed_users.add(uid)
@@ -110,7 +114,7 @@ class Sender:
                 return
             self._mark(marker)  # a better record came meanwhile, and the marker that we removed may have been its
         with contextlib.suppress(FileNotFoundError):
-            if not version and os.stat(path).st_mtime < time.time() - _FORGET_S:
+            if not version and os.stat(path).st_mtime < time.time() - journal.DAY_S:
                 os.unlink(path)
 
     def _put(self, uid: int, name: str, store: Store, version: Version) -> None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from jobacct.collector.core.ending import wall_s
 from jobacct.collector.core.record import StepRecord
 
 MAX_POINTS = 512
@@ -51,7 +52,7 @@ class Series:
 def _point(record: StepRecord) -> Point:
     memory, io, energy = record.memory, record.io, record.energy
     return Point(
-        round((record.elapsed_s or 0) + (record.suspended_s or 0), 4),
+        round(wall_s(record), 4),
         _larger(memory.interval_peak_bytes, memory.current_bytes),
         memory.current_bytes,
         memory.cache_bytes,

@@ -1,7 +1,7 @@
 """One place's steps, in its journal and in its database, and the move from the first to the second."""
 
 import contextlib
-import math
+import errno
 import os
 import sqlite3
 import time
@@ -13,11 +13,11 @@ from jobacct.collector.core.ending import Exits, Unwatched, conclude, standing
 from jobacct.collector.core.errors import InputError, JobacctError
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.history import journal
-from jobacct.collector.history.database import Database, Selection, Version, parse_record
+from jobacct.collector.history.database import Database, Selection, Version, is_busy, is_damage, parse_record
 from jobacct.collector.history.database_file import DatabaseFile
 from jobacct.collector.history.journal import DONE, DRAFT, OPEN, TREE, Entry, Policy
 from jobacct.collector.history.notices import Notice, dropped, prune_files, read_notices
-from jobacct.collector.history.places import Place
+from jobacct.collector.history.places import Place, has_acls
 from jobacct.collector.host import procfs
 from jobacct.collector.host.folders import is_dir_of
 
@@ -37,12 +37,13 @@ class Problem(NamedTuple):
 class Store:
     """What cannot be read is left out, and named in `problems`."""
 
-    def __init__(self, place: Place, read_only: bool = False) -> None:
+    def __init__(self, place: Place) -> None:
         self.place = place
         self.problems: list[Problem] = []
         self.changes: list[str] = []  # those of them that we caused: a repair, or steps dropped
-        self._is_keeper = place.keeper == os.geteuid() and not read_only
+        self._is_keeper = place.keeper == os.geteuid()
         self._database = DatabaseFile(place, self._is_keeper, self._changed)
+        self._database_is_away = False
         self._boot = procfs.boot_id()
         self._folders: list[str] = []
         self.notices: list[Notice] = []
@@ -56,23 +57,30 @@ class Store:
             self.changes.append(text)
             self._warn(text)
 
-    def _look(self) -> dict[str, list[str]]:
-        self._files, self._folders, self.notices = defaultdict(list), [], []
-        by_root = not self.place.keeper  # in a shared folder, anybody can take a user's name
+    def _find_folders(self) -> list[str]:
+        """What another user can bring about, by taking a folder's name, must not count as passing."""
+        keeper, self._folders = self.place.keeper, []
         for folder in dict.fromkeys((self.place.folder, self.place.spare)):
             try:
                 os.lstat(folder)
-                if not is_dir_of(folder, self.place.keeper):
-                    self._warn(f"{folder} does not belong to uid {self.place.keeper}, so it was passed over", by_root)
-                    continue
-                names = os.listdir(folder)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
+                if is_dir_of(folder, keeper):
+                    os.scandir(folder).close()
+                    self._folders.append(folder)
+                else:
+                    self._warn(f"{folder} does not belong to uid {keeper}, so it was passed over")
+            except PermissionError:
+                lost_acl = not keeper and is_dir_of(folder, 0) and has_acls(folder)
+                fix = "root's next 'jobacct acct' restores the ACLs that a copy drops" if lost_acl else "ask its owner"
+                self._warn(f"cannot read {folder}: Permission denied; {fix}", passing=lost_acl)
             except OSError as error:
-                fix = "; root's next 'jobacct acct' restores the ACLs that a copy drops" * by_root
-                self._warn(f"cannot read {folder}: {error.strerror}{fix}", passing=True)
-                continue
-            self._folders.append(folder)
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+                    self._warn(f"cannot read {folder}: {error.strerror}", passing=True)
+        return self._folders
+
+    def _look(self) -> dict[str, list[str]]:
+        self._files, self.notices = defaultdict(list), []
+        for folder in self._find_folders():
+            names = os.listdir(folder)
             self.notices += read_notices(folder, names)
             for name in names:
                 if name.endswith((OPEN, DONE, TREE, DRAFT)):
@@ -92,11 +100,11 @@ class Store:
                 wanted = any(self._may_run_after(file, selection.since) for file in files)
             if wanted and (selection.until is None or start <= selection.until):
                 found.append((job, start, len(files)))
-        return found + (self._read(lambda database: database.jobs(selection)) or [])
+        return found + (self._read(lambda database: database.jobs(selection, [job for job, *_ in found])) or [])
 
     def _may_run_after(self, file: str, since: float | None) -> bool:
         with contextlib.suppress(OSError):
-            if since and file.endswith(DONE):
+            if since and not file.endswith(OPEN):
                 return os.stat(f"{self.place.folder}/{file}").st_mtime >= since - _CLOCK_SLACK_S
         return True
 
@@ -104,19 +112,25 @@ class Store:
         """The name and unchecked JSON of every record of these jobs. A step may have more than one."""
         files = self._look() if self._files is None else self._files
         stems = {_stem(file) for job in jobs for file in files.get(job, ())}
-        entries = ((stem, entry) for stem in sorted(stems) for entry in self._entries(stem))
+        entries = ((stem, entry) for stem in sorted(stems) for entry in self._entries(stem).values())
         found = [(journal.name_of(stem), journal.to_json(entry["record"]).decode()) for stem, entry in entries]
         return found + (self._read(lambda database: database.rows(jobs)) or [])
 
     def find(self, name: str) -> Version | None:
         """The record of a step that stands, with its series, and the processes that any of its collectors saw."""
-        stems = {_stem(file) for file in self._look().get(journal.job_of(name), ())}
-        versions = [
-            version for stem in sorted(stems) if journal.name_of(stem) == name for version in self._versions(stem)
-        ]
+        stems = {name}
+        if self.place.shared:  # it has one file a step, and may have a year of them
+            self._find_folders()
+        else:
+            stems = {
+                _stem(file)
+                for file in self._look().get(journal.job_of(name), ())
+                if journal.name_of(_stem(file)) == name
+            }
+        versions = [version for stem in sorted(stems) for version in self._versions(stem, self._entries(stem))]
         versions += filter(None, [self._read(lambda database: database.find(name))])
         chunks = list(dict.fromkeys(chunk for version in versions for chunk in version.chunks))
-        return _standing(versions)._replace(chunks=chunks) if versions else None
+        return max(versions, key=lambda one: standing(one.record))._replace(chunks=chunks) if versions else None
 
     def records(self, selection: Selection) -> Iterator[StepRecord]:
         """Every sound record of the jobs that may be selected, superseded ones too."""
@@ -140,21 +154,26 @@ class Store:
     def _read(self, query: Callable[[Database], T]) -> T | None:
         path = self.place.database
         try:
-            if self.place.folder in self._folders and not self.place.shared and os.path.lexists(path):
+            usable = self.place.folder in self._folders and not (self.place.shared or self._database_is_away)
+            if usable and os.path.lexists(path):
                 return self._database.read(query)
         except InputError as error:
             self._warn(f"a record in {path} was left out: {error}")
         except _FAILURES as error:
+            self._database_is_away = True  # or each batch would wait for it
             self._warn(f"cannot read {path} ({error}), so older steps are missing; try again later", passing=True)
         return None
 
-    def _entries(self, stem: str) -> Iterator[Entry]:
-        """The last entry of each of one collector's files."""
+    def _entries(self, stem: str) -> dict[str, Entry]:
+        """The last entry of each of one collector's files, by path."""
+        entries = {}
         for path in self._paths(stem, *([DONE] if self.place.shared else [OPEN, DONE])):
             try:
                 entry = journal.read_entry(path)
                 is_live = entry is None or entry["record"].get("state", "RUNNING") in LIVE_STATES
-                if cut_short := is_live and path.endswith(DONE):
+                if cut_short := is_live and (
+                    path.endswith(DONE) or (not entry and _is_old(path) and _has_content(path))
+                ):
                     outcome = "its last checkpoint stands" if entry else "the step was left out"
                     self._warn(f"{path} is cut short or damaged, so {outcome}")
                 if entry and is_live and (cut_short or self._was_before_reboot(entry)):
@@ -166,14 +185,15 @@ class Store:
                 self._warn(f"{path} was left out: {error}", passing=isinstance(error, OSError))
                 continue
             if entry:
-                yield entry
+                entries[path] = entry
+        return entries
 
     def _was_before_reboot(self, entry: Entry) -> bool:
         """A home folder may be shared with other hosts, whose boots say nothing about ours."""
         return bool(self._boot) and entry["host"] == os.uname().nodename and entry["boot"] not in ("", self._boot)
 
-    def _versions(self, stem: str, entries: Iterable[Entry] | None = None) -> Iterator[Version]:
-        for entry in self._entries(stem) if entries is None else entries:
+    def _versions(self, stem: str, entries: dict[str, Entry]) -> Iterator[Version]:
+        for entry in entries.values():
             chunks: list[bytes] = []
             for path in self._paths(stem, TREE):
                 with contextlib.suppress(FileNotFoundError):
@@ -190,7 +210,10 @@ class Store:
     # Upkeep
 
     def tidy(self, quickly: bool = False) -> None:
-        """Move finished steps from the journal to the database. What cannot be moved now stays, and is read there."""
+        """Move finished steps from the journal to the database. What cannot be moved now stays, and is read there.
+
+        `quickly` is for a collector, which its job's caller waits for: it moves one batch, and repairs nothing.
+        """
         if not self._is_keeper:
             return
         with contextlib.suppress(*_FAILURES):
@@ -201,29 +224,28 @@ class Store:
             files, stems = [file for files in self._look().values() for file in files], defaultdict(set)
             for stem in map(_stem, files):
                 stems[journal.name_of(stem)].add(stem)
-            names = sorted({journal.name_of(_stem(file)) for file in files if file.endswith(DONE) or not quickly})
+            names = list({journal.name_of(_stem(file)) for file in files if file.endswith(DONE) or not quickly})
             for first in range(0, len(names), _MOST_MOVED_AT_ONCE)[: 1 if quickly else None]:
-                self._move([stems[name] for name in names[first : first + _MOST_MOVED_AT_ONCE]])
+                self._move([stems[name] for name in names[first : first + _MOST_MOVED_AT_ONCE]], repair=not quickly)
 
-    def _move(self, steps: list[set[str]]) -> None:
+    def _move(self, steps: list[set[str]], repair: bool) -> None:
         """Each step is the stems of its collectors. One that runs, or has a damaged file, keeps all its files."""
-        ended: dict[str, list[Entry]] = {}
+        ended: dict[str, dict[str, Entry]] = {}
         for stems in steps:
             known = len(self.problems)
-            found = {stem: list(self._entries(stem)) for stem in sorted(stems)}
-            entries = [entry for its_entries in found.values() for entry in its_entries]
-            try:
-                records = [Version(StepRecord.from_dict(entry["record"]), None, []) for entry in entries]
-            except InputError:
-                continue
-            sound = len(self.problems) == known
-            if sound and not entries:
-                self._sweep(stems)
-            elif sound and _standing(records).record.state not in LIVE_STATES:
-                ended |= found
+            found = {stem: entries for stem in sorted(stems) if (entries := self._entries(stem))}
+            with contextlib.suppress(InputError):
+                records = [StepRecord.from_dict(entry["record"]) for its in found.values() for entry in its.values()]
+                if len(self.problems) > known:
+                    continue
+                if not records:  # of a collector that was killed before its first frame, or a mover before its end
+                    _remove(filter(_is_old, (path for stem in stems for path in self._paths(stem, OPEN, DRAFT, TREE))))
+                elif max(records, key=standing).state not in LIVE_STATES:
+                    ended |= found
         if not ended:
             return
-        newest = max((entry for entries in ended.values() for entry in entries), key=lambda entry: entry["written"])
+        read = {path: entry for entries in ended.values() for path, entry in entries.items()}
+        newest = max(read.values(), key=lambda entry: entry["written"])
         policy, mode = Policy(newest["max_age_days"], newest["max_bytes"]), self.place.file_mode
 
         def put(database: Database) -> str | None:
@@ -236,31 +258,36 @@ class Store:
                 return dropped(self.place.database, policy, until).post(folder, "dropped", mode)
 
         try:
-            self._changed(self._database.write(put))
-        except _FAILURES:  # or a user could fill root's disk by keeping their database locked
-            for path in self._folders:
+            self._changed(self._database.write(put, repair=repair))
+        except _FAILURES as error:
+            if not is_busy(error):
+                fix = "; 'jobacct acct' repairs it" * is_damage(error)
+                self._changed(
+                    f"steps wait in the journal, since {self.place.database} cannot be written ({error}){fix}"
+                )
+            for path in self._folders:  # or a user could fill root's disk by keeping their database locked
                 with journal.opened(path) as folder:
                     self._changed(prune_files(folder, path, policy, mode))
             raise
-        self._remove(ended)
-
-    def _remove(self, stems: Collection[str]) -> None:
-        """Checkpoints go first, since one that outlived its final record would never move. Trees go last."""
-        for suffix in (OPEN, DONE, DRAFT, TREE):
-            for path in (path for stem in stems for path in self._paths(stem, suffix)):
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(path)
-
-    def _sweep(self, stems: Collection[str]) -> None:
-        """Remove what a collector left when it was killed before its first frame, or a mover before its last unlink."""
-        paths = filter(os.path.exists, (path for stem in stems for path in self._paths(stem, OPEN, DONE, DRAFT, TREE)))
-        if max(map(os.path.getmtime, paths), default=math.inf) < time.time() - _LEFTOVER_AGE_S:
-            self._remove(stems)
+        # Only files that were read. Checkpoints go first, since one that outlived its final record would never move.
+        _remove(sorted(read, key=lambda path: path.endswith(DONE)))
+        _remove(path for stem in ended for path in self._paths(stem, DRAFT, TREE))
 
 
 def _stem(file: str) -> str:
     return file.rpartition(".")[0]
 
 
-def _standing(versions: Iterable[Version]) -> Version:
-    return max(versions, key=lambda version: standing(version.record))
+def _is_old(path: str) -> bool:
+    return os.path.exists(path) and os.path.getmtime(path) < time.time() - _LEFTOVER_AGE_S
+
+
+def _has_content(path: str) -> bool:
+    with open(path, "rb") as file:
+        return any(file.read(4096))
+
+
+def _remove(paths: Iterable[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)

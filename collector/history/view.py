@@ -15,6 +15,7 @@ from jobacct.collector.history.places import Place
 from jobacct.collector.history.store import Problem, Store
 
 _JOBS_A_CHILD = 2000
+_A_CHILD_S = 0.1
 _NUMBER = (int, float)
 
 
@@ -22,7 +23,7 @@ class View:
     def __init__(self, place: Place, problems: list[Problem]) -> None:
         self.place, self._problems = place, problems
         self.foreign = place.keeper not in (0, os.geteuid())
-        self._store = Store(place, read_only=self.foreign)
+        self._store = Store(place)
         self._patience_s = untrusted.DEADLINE_S
         self._fetched: dict[str, bytes] = {}  # by job
         self._notices: list[tuple[str, float]] = []
@@ -54,6 +55,7 @@ class View:
         return _sound(self._ask(lambda: self._store.rows(jobs)), str, str)
 
     def details(self, name: str) -> object:
+        self._patience_s += _A_CHILD_S * (self._patience_s > 0)
         return self._ask(lambda: self._store.details(self._store.find(name)))
 
     def _ask(self, question: Callable[[], object]) -> Any:

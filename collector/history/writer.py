@@ -29,7 +29,7 @@ _BATCH = 32
 
 
 class HistoryWriter(Observer):
-    """Keeps one step. Until `close` it only appends to files of its own, so it waits for no lock.
+    """Keeps one step. Until `hand_over` it only appends to files of its own, so it waits for no lock.
 
     Only `finished` raises for want of a place to write, as an earlier error would end the calls that may yet succeed.
     One that `takes_over` goes on from the series that an earlier collector of the step left. Between `started` and
@@ -40,13 +40,13 @@ class HistoryWriter(Observer):
     def __init__(
         self, policy: Policy, sender: "Sender | None" = None, takes_over: bool = False, patience_s: float | None = None
     ) -> None:
-        self.warnings: list[str] = []
+        self._warnings: list[str] = []
         self._policy, self._sender, self._takes_over, self._patience_s = policy, sender, takes_over, patience_s
         if policy.spool and not sender:
             from jobacct.collector.history.sender import Sender
 
-            self._sender = Sender(policy, self.warnings.append)
-        self._worker = Worker("history", lambda error: self.warnings.append(describe_fault(error)))
+            self._sender = Sender(policy, self._warnings.append)
+        self._worker = Worker("history", lambda error: self._warnings.append(describe_fault(error)))
         self._stem = self._state = ""
         self._files: dict[str, FrameFile] = {}  # by folder
         self._tree: FrameFile | None = None
@@ -108,18 +108,23 @@ class HistoryWriter(Observer):
             self._write(self._payload(record), self._write_final)
         self._final = record
 
-    def close(self) -> None:
-        """What can wait until the record is safe: the move to the database, and the copy to the spool folder."""
-        if not (record := self._final):
-            return
-        with contextlib.suppress(ImportError):  # an upgrade has taken our code away
-            done = sum(name.endswith(journal.DONE) for name in names_in(self._place.folder))
-            if (record.elapsed_s or 0) >= _SHORT_STEP_S or done >= _BATCH or not os.path.exists(self._place.database):
-                (store := self._store()).tidy(quickly=True)
-                self.warnings += store.changes
-        if self._sender:
+    def hand_over(self, send: bool = True) -> list[str]:
+        """What can wait until the record is safe: the move to the database, and the copy. Returns warnings, once."""
+        record, self._final = self._final, None
+        if record and self._sender:
             self._sender.enqueue(record)
+        with contextlib.suppress(ImportError):  # an upgrade has taken our code away
+            if record and ((record.elapsed_s or 0) >= _SHORT_STEP_S or self._batch_is_due()):
+                (store := self._store()).tidy(quickly=True)
+                self._warnings += store.changes
+        if record and self._sender and send:
             self._sender.send()
+        warnings, self._warnings[:] = self._warnings[:], []
+        return warnings
+
+    def _batch_is_due(self) -> bool:
+        done = sum(name.endswith(journal.DONE) for name in names_in(self._place.folder))
+        return done >= _BATCH or not os.path.exists(self._place.database)
 
     def _store(self) -> "Store":
         from jobacct.collector.history.store import Store
@@ -202,7 +207,6 @@ class HistoryWriter(Observer):
 
 
 def store_final(record: StepRecord, policy: Policy, sender: "Sender | None" = None) -> list[str]:
-    """Keep a record that was concluded with no collector running. Returns warnings."""
-    with contextlib.closing(HistoryWriter(policy, sender, takes_over=True)) as writer:
-        writer.finished(record)
-    return writer.warnings
+    """Keep a record that was concluded with no collector running. Without a `sender`, its copy is left pending."""
+    (writer := HistoryWriter(policy, sender, takes_over=True)).finished(record)
+    return writer.hand_over(send=sender is not None)

@@ -33,7 +33,8 @@ def run(
         launcher.start()
         launcher.wait()
     finally:
-        ending = launcher.finish()
+        record = launcher.finish().record
+        record.quality.notes += launcher.step.hand_over()
     if launcher.failure:
         raise launcher.failure
-    return ending.record
+    return record

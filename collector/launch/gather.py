@@ -1,5 +1,6 @@
 """`Gather`: accounting for a launcher that starts its own tasks (docs/api.md)."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -74,6 +75,8 @@ class Gather:
                     raise StepEndedError
                 self._step = RunningStep(plan)
                 self._reschedule()
+            elif plan.borrowed is not None:
+                raise JobacctError("the step already has a container", "call set_container before anything else")
             return self._step
 
     # The container
@@ -86,8 +89,6 @@ class Gather:
     def set_container(self, cgroup: str | os.PathLike[str]) -> None:
         """Account for an existing cgroup, which is then only read. Call it before anything that makes a container."""
         if self._plan:
-            if self._opened():
-                raise JobacctError("the step already has a container", "call set_container before anything else")
             self._open(self._plan._replace(borrowed=os.fsdecode(cgroup))).begin()
 
     def set_mem_limit(
@@ -122,12 +123,15 @@ class Gather:
 
     def suspend_poll(self) -> None:
         """Pause the periodic samples. Events are still followed, limits enforced and requests answered."""
-        self._paused = True
-        self._reschedule()
+        self._pause(True)
 
     def resume_poll(self) -> None:
-        self._paused = False
-        self._reschedule()
+        self._pause(False)
+
+    def _pause(self, paused: bool) -> None:
+        if paused != self._paused:
+            self._paused = paused
+            self._reschedule()
 
     def _reschedule(self) -> None:
         if step := self._opened():
@@ -186,4 +190,9 @@ class Gather:
             return None
         with self._opening:
             self._closed = True
-        return self._step.finish().record if self._step else None
+        with contextlib.suppress(StepEndedError):  # an earlier call was interrupted
+            if self._step:
+                record = self._step.finish().record
+                record.quality.notes += self._step.hand_over()
+                return record
+        return None

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from jobacct.collector.core.ending import start_of
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.details import Details
-from jobacct.collector.history.jobs import Job, Stored, start_of
+from jobacct.collector.history.jobs import Job, Stored
 from jobacct.collector.reports import curves, findings
 from jobacct.collector.reports.cost import CommandTotals
 from jobacct.collector.reports.findings import Finding

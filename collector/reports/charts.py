@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from jobacct.collector.core.ending import wall_s
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.core.text import format_bytes, format_seconds
 from jobacct.collector.history.details import Details, Fold
-from jobacct.collector.history.jobs import wall_s
 from jobacct.collector.reports.curves import ENOUGH_POINTS, Segment, levels, power, rates, spread, unbroken
 from jobacct.collector.reports.findings import cpus_text, end_is_unseen
 from jobacct.collector.reports.lanes import Span

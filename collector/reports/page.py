@@ -5,10 +5,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from jobacct.collector.core.ending import wall_s
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.text import printable
 from jobacct.collector.history.details import Details
-from jobacct.collector.history.jobs import wall_s
 from jobacct.collector.reports import charts, figures
 from jobacct.collector.reports.analysis import Analysis
 from jobacct.collector.reports.lanes import spans

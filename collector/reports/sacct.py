@@ -8,12 +8,13 @@ from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import cast
 
+from jobacct.collector.core.ending import end_of
 from jobacct.collector.core.record import LIVE_STATES, Exit, StepRecord
 from jobacct.collector.core.slurm.fields import JOB_ID, USAGE_FIELDS
 from jobacct.collector.core.slurm.formats import FormatOptions, format_count, format_duration, format_size
 from jobacct.collector.core.slurm.table import Field
 from jobacct.collector.history.database import Selection
-from jobacct.collector.history.jobs import Job, end_of
+from jobacct.collector.history.jobs import Job
 from jobacct.collector.reports.findings import cores_used
 
 DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import NamedTuple, get_args
 
+from jobacct.collector.core.ending import end_of
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.record import LIVE_STATES, State, StepRecord
 from jobacct.collector.history.database import Selection
-from jobacct.collector.history.jobs import end_of
 from jobacct.collector.reports.sacct import cpu_count, job_name, node_count
 
 _MOST_NODES = 1 << 20

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import count
 from typing import IO, Any
 
+from jobacct.collector.core.ending import start_of, wall_s
 from jobacct.collector.core.record import Process, StepRecord
 from jobacct.collector.core.text import printable
 from jobacct.collector.history.details import Details
-from jobacct.collector.history.jobs import start_of, wall_s
 from jobacct.collector.reports import curves
 from jobacct.collector.reports.lanes import Span, in_lanes, spans
 

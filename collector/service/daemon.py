@@ -191,6 +191,8 @@ class Service:
         for cgroup_id in unfollowed:
             recovery.close_previous_run(self._previous_runs[cgroup_id])
             del self._previous_runs[cgroup_id]
+            if self._sender:
+                self._sender.send()
 
     def _record_left(self, cgroup_id: int) -> bool:
         if step := self.steps.get(cgroup_id):  # its own worker reads it; Slurm may never remove the cgroup

@@ -5,11 +5,10 @@ import time
 from operator import attrgetter
 from typing import NamedTuple
 
-from jobacct.collector.core.ending import Exits, Unwatched, conclude, lasting_notes, standing
+from jobacct.collector.core.ending import Exits, Unwatched, conclude, end_of, lasting_notes, standing, start_of
 from jobacct.collector.core.figures import COUNTERS, Figures
 from jobacct.collector.core.record import Container, Exit, Limits, StepRecord
 from jobacct.collector.history.database import Selection
-from jobacct.collector.history.jobs import end_of, start_of
 from jobacct.collector.history.places import place_to_write
 from jobacct.collector.history.store import Store
 from jobacct.collector.host import procfs

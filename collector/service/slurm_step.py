@@ -270,7 +270,7 @@ class SlurmStep:
         finally:
             exits = message.exits() if message else Exits()
             ending = step.finish(exits._replace(exit=self.site.exit), counters, call.answer if call else None)
-        for warning in ending.warnings:
+        for warning in step.hand_over():
             self._context.warn(warning)
         if ending.not_stored:
             raise UnavailableError(ending.not_stored)

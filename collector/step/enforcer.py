@@ -77,7 +77,7 @@ class Enforcer:
         had_oom = self._step.oom
         looks += self._kill_at_s, self.memory.check(now)
         if self._step.oom and not had_oom:  # where we enforce the limit, the cgroup will not tell recovery
-            self._write_down(verdict="OUT_OF_MEMORY")
+            self._write_down(oom=True)
         return min((look for look in looks if look is not None), default=None)
 
     def _check_time(self, now: float) -> float | None:

@@ -99,7 +99,9 @@ class LockFile:
         known: dict[str, Any] = {}
         for line in os.pread(self._fd, os.fstat(self._fd).st_size, 0).splitlines():
             with contextlib.suppress(ValueError, TypeError):
-                known |= json.loads(line)
+                if "version" in (facts := json.loads(line)):  # a collector took over, and says these anew
+                    known = {key: value for key, value in known.items() if not key.startswith(("place ", "concluded"))}
+                known |= facts
         return known
 
     def release(self) -> None:

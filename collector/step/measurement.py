@@ -108,7 +108,8 @@ class Measurement:
     def _carry_on_from(self, earlier: StepRecord) -> None:
         self._suspended_s, self.oom = earlier.suspended_s or 0, earlier.oom
         self.mark_suspended(self.cgroups.frozen())
-        self.notes += lasting_notes(earlier)
+        for note in lasting_notes(earlier):
+            self.note(note)
         self.note_gap(_GAP.format(earlier.elapsed_s or 0, self.elapsed_s()))
         self.read()
         self.account.carry_on_from(earlier)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Collection
 
 from jobacct.cgroup import placement
 from jobacct.cgroup.container import OwnCgroup
@@ -11,9 +12,10 @@ from jobacct.cgroup.group import Cgroup
 from jobacct.collector.core.ending import Exits, TaskEnd, Unwatched, conclude, supersedes
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.figures import Figures
-from jobacct.collector.core.record import Container, StepRecord
+from jobacct.collector.core.record import Container, State, StepRecord
 from jobacct.collector.history.journal import Policy, step_name
 from jobacct.collector.history.places import place_to_write
+from jobacct.collector.history.sender import PATIENCE_S, Sender
 from jobacct.collector.history.store import Store
 from jobacct.collector.history.writer import store_final
 from jobacct.collector.host import procfs
@@ -29,6 +31,8 @@ class Orphan:
         self._lock = lock
         self._facts = facts = lock.facts()
         self._this_boot = facts.get("boot") == procfs.boot_id()
+        self.policy = Policy(*facts["policy"]) if facts.get("policy") else None
+        self.warnings: list[str] = []
         self._cgroup: Cgroup | None = None
         self._own: OwnCgroup | None = None  # the same, if jobacct made it
         if self._this_boot and "borrowed" in facts:
@@ -43,10 +47,6 @@ class Orphan:
 
     def is_ours_to_finish(self) -> bool:
         return bool(self._facts.get("version", VERSION) == VERSION)
-
-    def is_described(self) -> bool:
-        """False for the lock file of a collector that has only just made it, and is about to lock it."""
-        return "job" in self._facts
 
     def is_running(self) -> bool:
         """As for any step, it is over when its tasks are, whatever they left behind."""
@@ -67,31 +67,26 @@ class Orphan:
         record.container = Container(facts.get("id"), facts.get("borrowed") or facts.get("path"))
         return record
 
-    def _stored(self) -> StepRecord | None:
-        """Raises UnavailableError while the history cannot say."""
-        if "start" not in self._facts:
+    def _stored(self, surely: bool = False) -> StepRecord | None:
+        """If it must be known `surely`, this raises UnavailableError while the history cannot say."""
+        if "start" not in self._facts or self._facts.get("policy") is False:
             return None
         store = Store(place_to_write(self._facts["uid"]))
         version = store.find(step_name(self._bare()))
         for problem in store.problems:
-            if problem.passing and not version:
+            if surely and problem.passing and not version:
                 raise UnavailableError(problem.text)
         return version.record if version else None
 
     def _conclude(self, checkpoint: StepRecord | None, exits: Exits) -> StepRecord:
         places = (place for key, place in self._facts.items() if key.startswith("place "))
-        tasks = [TaskEnd(rank, node_id, pid, None, self._counters(folder)) for rank, node_id, pid, folder in places]
+        tasks = [TaskEnd(rank, node_id, pid, None, _counters(cgroup)) for rank, node_id, pid, cgroup in places]
         counters = cgroup_figures(self._cgroup, with_pressure=True) if self._cgroup else {}
-        if verdict := self._facts.get("verdict"):
+        verdict: State | None = "OUT_OF_MEMORY" if self._facts.get("oom") else self._facts.get("verdict")
+        if verdict:
             exits = exits._replace(verdict=verdict, reason=self._facts.get("reason"))
         unwatched = Unwatched.KILLED if self._this_boot else Unwatched.REBOOT
         return conclude(checkpoint or self._bare(), counters, exits._replace(tasks=tasks), unwatched)
-
-    def _counters(self, folder: str | None) -> Figures:
-        if self._cgroup and folder:
-            with contextlib.suppress(OSError), contextlib.closing(Cgroup(f"{self._cgroup.path}/{folder}")) as task:
-                return cgroup_figures(task, with_pressure=False)
-        return {}
 
     def record(self) -> StepRecord:
         """While it runs."""
@@ -109,25 +104,22 @@ class Orphan:
         if request != "cancel":
             own.freeze(request == "suspend")
             return
-        was_running = self.is_running()
         own.signal(signal.SIGTERM)
         own.freeze(False)
         deadline = time.monotonic() + _GRACE_S
         while self.is_running() and time.monotonic() < deadline:
             time.sleep(0.02)
         cancelled = Exits(round(time.time(), 6), verdict="CANCELLED", reason=f"cancelled by uid {os.geteuid()}")
-        self.finish(kill_leftovers=True, exits=cancelled if was_running else None)
+        self.finish(kill_leftovers=True, exits=cancelled)
 
     def finish(self, kill_leftovers: bool, exits: Exits | None = None) -> None:
         """The record is stored first. The lock file stays for as long as the cgroup does."""
-        own, path, policy = self._own, self._facts.get("path"), self._facts.get("policy", ())
+        own, path = self._own, self._facts.get("path")
         if own and kill_leftovers:
             own.kill(patience_s=2)
-        stored = self._stored()
-        if stored.end_unix_s is None if stored else policy and "start" in self._facts:
-            record = self._conclude(stored, exits or Exits())
-            if not stored or supersedes(record, stored):
-                store_final(record, Policy(*policy or ()))
+        if not self._facts.get("concluded"):
+            self._store(exits)
+            self._lock.add(concluded=True)
         if own and (own.populated() or not own.remove()):
             return
         if path and self._this_boot:
@@ -136,3 +128,28 @@ class Orphan:
                     os.rmdir(path)
             placement.remove_parents(path)
         self._lock.release()
+
+    def _store(self, exits: Exits | None) -> None:
+        stored = self._stored(surely=not exits)
+        if not stored and not (self.policy and "start" in self._facts):
+            return
+        if not stored or stored.end_unix_s is None:
+            record = self._conclude(stored, exits or Exits())
+            if not stored or supersedes(record, stored):
+                self.warnings += store_final(record, self.policy or Policy())
+
+
+def _counters(place: tuple[str, int] | None) -> Figures:
+    if not (cgroup := place and Cgroup.reopen(*place)):
+        return {}
+    with contextlib.closing(cgroup):
+        return cgroup_figures(cgroup, with_pressure=False)
+
+
+def hand_over(orphans: Collection[Orphan], patience_s: float = PATIENCE_S) -> list[str]:
+    """Send these finished steps to their spool folders, waiting this long in all. Returns warnings."""
+    warnings, deadline = [text for orphan in orphans for text in orphan.warnings], time.monotonic() + patience_s
+    for policy in {orphan.policy for orphan in orphans}:
+        if policy and policy.spool:
+            Sender(policy, warnings.append).send(max(deadline - time.monotonic(), 0))
+    return warnings

@@ -33,17 +33,21 @@ class Registration:
         """None if the job's next number is in use. A reader of a borrowed cgroup takes over from one that died."""
         plan = self._plan
         if not plan.step:
-            self._number = next_step_number(plan.job)
+            try:
+                self._number = next_step_number(plan.job)
+            except (OSError, UnavailableError):  # the runtime folder is full, so take the first that is not running
+                self._number = 0 if self._number is None else self._number + 1
             self.step_id = str(self._number)
         facts = {"version": VERSION, "job": plan.job, "step": self.step_id, "uid": plan.uid}
         facts |= {"boot": procfs.boot_id(), "pid_ns": procfs.pid_namespace()}
+        facts["policy"] = plan.settings.history and policy_of(plan.settings)
         try:
             name = ".".join(filter(None, (plan.job, self.step_id, plan.instance)))
-            return LockFile.take(name, **facts, policy=plan.settings.history and policy_of(plan.settings))
+            return LockFile.take(name, **facts)
         except FileExistsError as error:
             if plan.borrowed and (orphan := LockFile.of_orphan(error.filename)):
                 if "borrowed" in orphan.facts():
-                    orphan.add(**facts, policy=plan.settings.history and policy_of(plan.settings))
+                    orphan.add(**facts)
                     return orphan
                 orphan.close()
             if plan.step:

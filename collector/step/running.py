@@ -43,7 +43,6 @@ os.register_at_fork(after_in_child=_after_fork)
 class Ending(NamedTuple):
     record: StepRecord
     not_stored: str | None  # why the history lacks it
-    warnings: Sequence[str]  # of the history's and the spool folder's
 
 
 class StepEndedError(JobacctError):
@@ -357,7 +356,7 @@ class RunningStep:
     def finish(
         self, exits: Exits | None = None, counters: Figures | None = None, on_stored: Callable[[], object] | None = None
     ) -> Ending:
-        """Kill what is left, conclude, store, and only then remove the evidence. A second call changes nothing.
+        """Kill what is left, conclude, store, and clear up. Follow it with `hand_over`. A second call changes nothing.
 
         `exits` and `counters` are what the caller knows beyond our own readings. `on_stored` is called as soon as the
         record is safe, ahead of the slower work.
@@ -373,20 +372,24 @@ class RunningStep:
             try:
                 record = self._conclude(exits or Exits(), counters)
                 not_stored = writer.fault if writer else None
-                self.ending = Ending(record, not_stored, writer.warnings if writer else ())
+                self.ending = Ending(record, not_stored)
                 if on_stored and not not_stored:
                     on_stored()
             finally:
+                self._step.observers.close()
                 self._step.close()
                 if self._cgroups.remove() and not (writer and writer.left_running):
                     self._registration.release()
                 self._close_files()
         self.stop_polling()  # another thread may have started one meanwhile
-        self._step.observers.close()
         self._deliver_news()
         if self._registration.server:
             self._registration.server.finish_replies()
         return self.ending
+
+    def hand_over(self) -> list[str]:
+        """Move the stored record to the database and copy it to the spool folder. It may wait. Returns warnings."""
+        return self._writer.hand_over() if self._writer else []
 
     def _conclude(self, exits: Exits, counters: Figures | None) -> StepRecord:
         step, cgroup_had_gone = self._step, self._step.account.vanished

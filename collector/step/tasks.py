@@ -101,7 +101,7 @@ class Tasks:
                 task.adopted = True
                 account.adopted |= from_outside
         self._placed += 1
-        place = [task.rank, task.node_id, pid, cgroup and os.path.relpath(cgroup.path, self._step.container.path)]
+        place = [task.rank, task.node_id, pid, cgroup and (cgroup.path, cgroup.id)]
         found = procfs.status(pid)
         self._write_down(**{f"task {pid}": found and found.start_ticks, f"place {self._placed}": place})
 

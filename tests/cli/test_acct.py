@@ -233,3 +233,8 @@ def test_a_closed_output_is_one_line_and_no_traceback(command):
 def test_an_exit_that_nobody_saw_is_blank_whatever_the_state():
     store(step("1", state="OUT_OF_MEMORY", exit=Exit(), end_unix_s=None))
     assert cells("-j1", "-Xo", "State,ExitCode,DerivedExitCode") == ["OUT_OF_MEMORY||"]
+
+
+def test_a_job_that_may_be_in_a_folder_that_is_away_is_not_said_to_be_missing():
+    status, _, err = jobacct("report", "77", "--spool", "/nonexistent")
+    assert (status, "not in the history" in err) == (125, False)

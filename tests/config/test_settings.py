@@ -77,10 +77,10 @@ def test_a_bad_flag_is_named(key, value):
     ],
     ids=range(10),
 )
-def test_a_bad_file_gets_one_line(file, capsys, content, message):
+def test_a_bad_file_gets_one_line(file, capfd, content, message):
     file.write_bytes(content)
     assert main(["config"]) == 125
-    [line] = capsys.readouterr().err.splitlines()
+    [line] = capfd.readouterr().err.splitlines()
     assert message in line
     assert str(file) in line
     assert "31337" not in line.replace(str(file), "")
@@ -106,10 +106,10 @@ def test_other_encodings_are_refused(tmp_path, key, encoding):
         load_settings({key: tmp_path / "file"})
 
 
-def test_config_prints_a_file_that_sets_the_same_values(file, capsys):
+def test_config_prints_a_file_that_sets_the_same_values(file, capfd):
     def shown(*flags):
         assert main(["config", *flags]) == 0
-        return capsys.readouterr().out
+        return capfd.readouterr().out
 
     file.write_text('ipmi_sensors = ["PS 1", 7]\nmetrics = "[::1]:9306"\nslurm_protocol = 24.11\nswap = 0')
     flags = (
@@ -132,10 +132,10 @@ def test_config_prints_a_file_that_sets_the_same_values(file, capsys):
     assert [item["value"] for item in after.values()] == [item["value"] for item in before.values()]
 
 
-def test_the_password_is_never_shown_and_never_a_flag(file, capsys):
+def test_the_password_is_never_shown_and_never_a_flag(file, capfd):
     file.write_text('ipmi_password = "hunter2"')
     assert (main(["config"]), main(["config", "--json"])) == (0, 0)
-    assert "hunter2" not in capsys.readouterr().out + repr(load_settings({}))
+    assert "hunter2" not in capfd.readouterr().out + repr(load_settings({}))
     with pytest.raises(ValueError, match="cannot be a flag"):
         add_options(argparse.ArgumentParser(), "ipmi_password")
 

@@ -136,3 +136,36 @@ def test_a_final_record_is_on_the_disk_before_its_writer_says_so(path, monkeypat
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.readlink(f"/proc/self/fd/{fd}")) or fsync(fd))
     writer.finished(record)
     assert sorted(synced) == sorted(map(str, [path.parent, *path.parent.iterdir()]))
+
+
+@pytest.mark.parametrize("text", [b"INDEX steps_by_job", b"TABLE steps", b"record TEXT"])
+def test_a_flipped_bit_in_the_schema_is_repaired_and_holds_up_no_copy(path, text, tmp_path):
+    fill(3)
+    data = bytearray(path.read_bytes())
+    data[data.index(text)] ^= 0x80
+    path.write_bytes(data)
+    writer = new_writer(spool=str(tmp_path), max_age_days=0)
+    writer.finished(step("new"))
+    warnings = writer.hand_over()
+    assert ("'jobacct acct' repairs it" in warnings[0], len(list(tmp_path.rglob("*.done")))) == (True, 1)
+    assert jobacct(*LIST).out.split() == ["j0", "j1", "j2", "new"]
+
+
+def test_the_loss_of_any_part_of_a_tree_is_counted(path, tmp_path):
+    store(step(), [process(n, None, "a") for n in range(5000)])
+    data, (name,) = path.read_bytes(), [journal.step_name(record) for record in stored_records()]
+    for page in pages_of(path, "parts"):
+        zero(broken := tmp_path / "broken", data, page)
+        copy, salvaged = salvage.private_copy(str(broken), damaged=True)
+        with contextlib.closing(copy):
+            version = copy.find(name)
+        assert salvaged.bare == (len(version.chunks) < 10 or not version.head)
+
+
+def test_a_damaged_checkpoint_file_is_named_and_never_swept(path):
+    new_writer().started(running(step()))
+    (file,) = path.parent.glob("*.open")
+    file.write_bytes(b"?" + file.read_bytes()[1:])
+    os.utime(file, (0, 0))
+    assert f"{file} is cut short or damaged" in jobacct("acct").err
+    assert file.exists()

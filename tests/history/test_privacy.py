@@ -1,11 +1,14 @@
 """Real users, real permissions. The uids need no accounts."""
 
+import contextlib
+import errno
 import json
 import os
 import signal
 import sqlite3
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -131,3 +134,24 @@ def test_a_user_can_read_after_roots_writer_died_in_a_transaction():
     assert os.path.exists(path + "-journal")
     assert as_user(ANN, *LIST) == [0, f"1|{ANN}\n", ""]
     assert jobacct(*LIST).out == f"1|{ANN}\n"
+
+
+def test_a_number_too_long_to_read_costs_root_only_a_warning(state_dir):
+    store_as(ANN, step("1", uid=ANN))
+    with contextlib.closing(sqlite3.connect(own_database(ANN, state_dir))) as database, database:
+        database.execute("UPDATE steps SET record = ?", ["9" * 5000])
+    status, out, err = jobacct(*LIST)
+    assert (status, out, "left out" in err) == (0, "", True)
+
+
+def test_a_user_who_takes_the_names_of_others_folders_fails_nobody_s_query(state_dir):
+    call_as_user(BOB, lambda: [os.makedirs(state_dir / name, 0o700) for name in (f"history/{ANN}", f"run-{ANN}")])
+    assert jobacct(*LIST).status == as_user(ANN, *LIST)[0] == 0
+
+
+def test_where_there_are_no_acls_what_root_keeps_is_only_a_warning_to_its_user(monkeypatch):
+    for call in "getxattr", "setxattr":
+        monkeypatch.setattr(os, call, mock.Mock(side_effect=OSError(errno.EOPNOTSUPP, "no ACLs")))
+    store(step(uid=ANN))
+    status, out, err = as_user(ANN, *LIST)
+    assert (status, out, "cannot read" in err) == (0, "", True)

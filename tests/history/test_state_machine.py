@@ -120,7 +120,7 @@ class Node(RuleBasedStateMachine):
             if self.over:
                 writer.finished(conclude(self.reading(), {}, self.exits()))
                 self.end_was_told = True
-                writer.close()
+                writer.hand_over()
             else:
                 writer.sampled(self.reading())
                 self.collector = writer

@@ -167,8 +167,8 @@ def test_the_size_limit_says_when_it_drops_young_steps(path):
         store(step(str(n), start=time.time() - (5 - n) * DAY), noise(500))
     writer = new_writer(max_bytes=150_000)
     writer.finished(step("new"))
-    writer.close()
-    assert "raise history_max_bytes" in writer.warnings[0]
+    warnings = writer.hand_over()
+    assert "raise history_max_bytes" in warnings[0]
     assert "has dropped steps that ended by" in jobacct("acct", "-S", "now-7days").err
     assert "has dropped steps" in jobacct("report", "0").err
     assert jobacct("acct").err == jobacct("report", "new").err == ""
@@ -200,3 +200,28 @@ def test_jobs_stream_in_order_of_their_start_also_where_ids_are_reused(monkeypat
     with mock.patch.object(StepRecord, "from_dict", wraps=StepRecord.from_dict) as built:
         next(reader.History().jobs(database.Selection()))
     assert built.call_count == 2
+
+
+def test_an_old_step_that_comes_late_does_not_hide_what_the_size_limit_dropped(path):
+    for n in range(4):
+        store(step(str(n), start=time.time() - DAY + n), noise(500), max_bytes=150_000)
+    store(step("late", start=time.time() - 30 * DAY), noise(500), max_bytes=150_000)
+    assert "has dropped steps" in jobacct("acct", "-S", "now-2days").err
+
+
+def test_a_job_takes_its_place_by_its_first_step_also_outside_the_window(monkeypatch):
+    monkeypatch.setattr(reader, "_BATCH_STEPS", 1)
+    store(step("long", start=time.time() - 5 * DAY))
+    store(step("other"))
+    new_writer().started(running(step("long", "1", elapsed_s=0)))
+    assert jobacct("acct", "-nPX", "-oJobID", "-S", "now-1hour").out == "long\nother\n"
+
+
+def test_a_locked_database_is_waited_for_once(path, monkeypatch):
+    monkeypatch.setattr(reader, "_BATCH_STEPS", 1)
+    store(step("0"))
+    with sql(path, "BEGIN EXCLUSIVE"):
+        for job in "123":
+            store(step(job))
+        history = reader.History()
+        assert (len(list(history.jobs(database.Selection()))), len(history.problems)) == (3, 1)

@@ -16,6 +16,7 @@ import pytest
 from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.core.record import Cpu, Memory
 from jobacct.collector.history import journal, offspring, series
+from jobacct.collector.history import store as store_module
 from jobacct.collector.history.journal import Policy
 from jobacct.collector.history.places import place_to_write
 from jobacct.collector.history.store import Store
@@ -75,20 +76,26 @@ def test_a_killed_writer_leaves_a_step_that_recovery_can_finish():
     assert [point.time_s for point in details.series] == [2.0, 10.0]
 
 
-def test_the_true_end_survives_a_reader_that_is_moving_the_lost_one(monkeypatch):
+@pytest.mark.parametrize("first_frame", [None, False, True], ids=["no file yet", "an empty file", "a checkpoint"])
+def test_the_true_end_survives_a_reader_that_is_moving_the_lost_one(monkeypatch, first_frame):
     store(step("0"))  # with a database in place, a short step waits in the journal
     record, writer = step(), new_writer(takes_over=True)
     recover(replace(running(record, 0.5), state="LOST"))
+    if first_frame is not None:
+        writer.started(running(record, 0.4))
+    if first_frame is False:
+        os.truncate(file := next(iter(writer._files.values())).path, 0)
+        writer._files[folder()] = journal.FrameFile(file, 0o600)
     ender = threading.Thread(target=writer.finished, args=[record])
-    remove = Store._remove
+    remove = store_module._remove
 
-    def remove_after_the_end_has_come(self, name):
-        monkeypatch.setattr(Store, "_remove", remove)
+    def remove_after_the_end_has_come(paths):
+        monkeypatch.setattr(store_module, "_remove", remove)
         ender.start()
         ender.join(0.5)
-        remove(self, name)
+        remove(paths)
 
-    monkeypatch.setattr(Store, "_remove", remove_after_the_end_has_come)
+    monkeypatch.setattr(store_module, "_remove", remove_after_the_end_has_come)
     Store(place_to_write(record.uid)).tidy()
     ender.join()
     assert standing(record) == record
@@ -301,7 +308,7 @@ def test_a_very_short_step_does_not_load_sqlite():
     code = (
         "import json, sys; from jobacct.collector.history.writer import HistoryWriter, Policy, StepRecord;"
         "record = StepRecord.from_dict(json.loads(sys.argv[1])); writer = HistoryWriter(Policy());"
-        "writer.started(record); writer.finished(record); writer.close(); print('sqlite3' in sys.modules)"
+        "writer.started(record); writer.finished(record); writer.hand_over(); print('sqlite3' in sys.modules)"
     )
     short = step("2", elapsed_s=0.01)
     assert subprocess.check_output([sys.executable, "-c", code, json.dumps(short.to_dict())], text=True) == "False\n"

@@ -126,6 +126,9 @@ def test_polling_starts_changes_pauses_and_ends(monkeypatch):
         gather.suspend_poll()
         assert stays_put()
         gather.resume_poll()
+        timer = gather._step._timer
+        gather.resume_poll()
+        assert gather._step._timer is timer
         wait_until(lambda: not stays_put())
         gather.change_poll(3600)
         assert len(poll_threads()) == 1

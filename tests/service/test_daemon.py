@@ -238,7 +238,7 @@ def test_a_step_that_ends_unseen_while_the_service_starts_is_lost_and_sent(top, 
     step.reap()
     step.remove()
     # As if it had still run when the command line looked for orphans.
-    code = "from jobacct.collector.cli import main as m; m.recover_orphans = dict; raise SystemExit(m.main())"
+    code = "from jobacct.collector.cli import main as m; m.recover_orphans = lambda **_: []; raise SystemExit(m.main())"
     monkeypatch.setattr(service, "JOBACCT", [sys.executable, "-P", "-c", code])
     daemon.start("--spool", spool)
     (job,) = wait_until(lambda: jobs_in(tmp_path, 1, spool))

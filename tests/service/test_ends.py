@@ -151,3 +151,17 @@ def test_a_cgroup_that_goes_during_a_late_answer_has_been_read_by_then(top):
     service.tell("start")
     step.release().reap()
     assert service.end().cpu.total_s >= 0.2
+
+
+def test_two_restarts_add_no_task(top, daemon):
+    daemon.start()
+    step = MockStep(top, 1).fork(0, workload("hold")).fork(1, workload("hold")).start(daemon)
+    step.reap(0)
+    daemon.stop()
+    daemon.start()
+    checkpoint(daemon, 1, lambda record: not record.quality.complete)
+    daemon.stop()
+    leave(step, daemon)
+    daemon.start()
+    record = ended_job(daemon.state_dir, 1).total
+    assert (record.state, [usage.task_id for usage in record.tasks]) == ("COMPLETED", [0, 1])

@@ -45,8 +45,8 @@ def publish(spool, record, processes=(), **policy):
         writer.started(running(record))
         writer.processes_ended(processes)
         writer.finished(record)
-        writer.close()
-        return "\n".join(writer.warnings) or None
+        warnings = writer.hand_over()
+        return "\n".join(warnings) or None
 
 
 def listed(spool, uid=0):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
-from jobacct.collector.cli import outputs
+from jobacct.collector.cli import stderr
 from jobacct.collector.cli.main import main
 from jobacct.collector.config import Settings
 from jobacct.collector.core.record import Cpu, Exit, Memory, Process, Quality, StepRecord, Usage
@@ -54,7 +54,7 @@ def store(record, processes=(), samples=(), **policy):
         writer.sampled(sample)
     writer.processes_ended(processes)
     writer.finished(record)
-    writer.close()
+    writer.hand_over()
     return record
 
 
@@ -79,7 +79,7 @@ def jobacct(*arguments):
     with (
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
-        mock.patch.object(outputs, "tell", err.write),
+        mock.patch.object(stderr, "tell", err.write),
     ):
         status = main([str(argument) for argument in arguments])
     return Result(status, out.getvalue(), err.getvalue())
