@@ -12,6 +12,4 @@ def test_every_help_has_an_example(name, capfd):
 
 def test_a_mistyped_command_gets_a_suggestion(capfd):
     assert main(["reprot"]) == 125
-    assert (
-        capfd.readouterr().err == "jobacct: 'reprot' is not a command; did you mean 'report'? see 'jobacct --help'\n"
-    )
+    assert capfd.readouterr().err == "jobacct: 'reprot' is not a command; did you mean 'report'? see 'jobacct --help'\n"

@@ -125,6 +125,12 @@ class Node(RuleBasedStateMachine):
                 writer.sampled(self.reading())
                 self.collector = writer
 
+    @precondition(lambda self: self.collector and self.over)
+    @rule()
+    def sample_before_hearing_of_the_end(self):
+        self.collector.sampled(replace(self.reading(), elapsed_s=self.now_s + 1))
+        self.collector.checkpoint()
+
     @rule()
     def kill_collector(self):
         self.collector = None
@@ -168,7 +174,7 @@ class Node(RuleBasedStateMachine):
         record, earlier = self.stored(), self.best
         self.best = record
         if earlier:
-            assert (record.elapsed_s or 0) >= (earlier.elapsed_s or 0)
+            assert record.end_unix_s or (record.elapsed_s or 0) >= (earlier.elapsed_s or 0)
             assert record.end_unix_s or not earlier.end_unix_s
         assert not self.end_was_told or record.end_unix_s
 
