@@ -122,11 +122,8 @@ class Store:
         if self.place.shared:  # it has one file a step, and may have a year of them
             self._find_folders()
         else:
-            stems = {
-                _stem(file)
-                for file in self._look().get(journal.job_of(name), ())
-                if journal.name_of(_stem(file)) == name
-            }
+            of_its_job = map(_stem, self._look().get(journal.job_of(name), ()))
+            stems = {stem for stem in of_its_job if journal.name_of(stem) == name}
         versions = [version for stem in sorted(stems) for version in self._versions(stem, self._entries(stem))]
         versions += filter(None, [self._read(lambda database: database.find(name))])
         chunks = list(dict.fromkeys(chunk for version in versions for chunk in version.chunks))
@@ -171,9 +168,8 @@ class Store:
             try:
                 entry = journal.read_entry(path)
                 is_live = entry is None or entry["record"].get("state", "RUNNING") in LIVE_STATES
-                if cut_short := is_live and (
-                    path.endswith(DONE) or (not entry and _is_old(path) and _has_content(path))
-                ):
+                unreadable = not entry and _is_old(path) and _has_content(path)
+                if cut_short := unreadable or (is_live and path.endswith(DONE)):
                     outcome = "its last checkpoint stands" if entry else "the step was left out"
                     self._warn(f"{path} is cut short or damaged, so {outcome}")
                 if entry and is_live and (cut_short or self._was_before_reboot(entry)):

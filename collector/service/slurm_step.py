@@ -172,15 +172,15 @@ class SlurmStep:
         written_down = self._previous and self._previous.facts
         known = written_down or self.job.facts
         facts, waiting = discover(self.site, self._cgroup, known.uid if known else None)
-        if not step and self._previous and self._take_up(written_down, facts):
-            pass
-        elif facts and step:
+        if step and facts:
             self._follow(facts).sample()
-        elif facts and not self._worker.waiting:  # what waits may be the plugin's word
-            step = self._follow(facts)
+        taken = step or (self._previous and self._take_up(written_down, facts))
+        if facts and not taken and not self._worker.waiting:  # what waits may be the plugin's word
+            taken = step = self._follow(facts)
             step.note(_WITHOUT_PLUGIN.format(step.elapsed_s), gap=True)
             step.sample()
-        if not self._over and (waiting or (not self._step if facts else not is_extern and self._cgroup.populated())):
+        more_to_find = not taken if facts else not is_extern and self._cgroup.populated()
+        if (waiting or more_to_find) and not self._over:
             self._look_again()
 
     def _take_up(self, written_down: Facts | None, found: Facts | None) -> bool:
