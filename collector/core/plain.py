@@ -1,7 +1,7 @@
 """Dataclasses to and from plain JSON values, checking the types of what comes in."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -37,22 +37,6 @@ class _MismatchError(Exception):
     key = ""  # built on the way out, so that a good record pays nothing for it
 
 
-def _require(condition: bool, expected: str) -> None:
-    if not condition:
-        raise _MismatchError(expected)
-
-
-def _each(items: Iterable[tuple[Any, _Converter, Any]], label: str) -> dict[Any, Any]:
-    converted = {}
-    for key, convert, item in items:
-        try:
-            converted[key] = convert(item)
-        except _MismatchError as error:
-            error.key = label.format(key) + error.key
-            raise
-    return converted
-
-
 def _make_converter(kind: Any) -> _Converter:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:  # always `X | None`
@@ -61,7 +45,8 @@ def _make_converter(kind: Any) -> _Converter:
     if origin is Literal:
         return functools.partial(_word, arguments)
     if origin in (list, dict):
-        return functools.partial(_list if origin is list else _dict, _converter(arguments[-1]))
+        item = _converter(arguments[-1])
+        return functools.partial(_list, item) if origin is list else lambda data: _each(data, lambda _: item, "[{!r}]")
     if isinstance(kind, type) and is_dataclass(kind):
         fields = {name: _converter(field.type) for name, field in kind.__dataclass_fields__.items()}
         return functools.partial(_object, kind, fields)
@@ -78,22 +63,31 @@ def _word(words: tuple[str, ...], data: Any) -> Any:
 
 
 def _list(convert: _Converter, data: Any) -> Any:
-    _require(isinstance(data, list), "a list")
-    return list(_each(((index, convert, item) for index, item in enumerate(data)), "[{}]").values())
-
-
-def _dict(convert: _Converter, data: Any) -> Any:
-    _require(isinstance(data, dict), "an object")
-    return _each(((name, convert, item) for name, item in data.items()), "[{!r}]")
+    if not isinstance(data, list):
+        raise _MismatchError("a list")
+    return list(_each(dict(enumerate(data)), lambda _: convert, "[{}]").values())
 
 
 def _object(kind: Any, fields: dict[str, _Converter], data: Any) -> Any:
-    _require(isinstance(data, dict), "an object")
-    return kind(**_each(((name, fields[name], item) for name, item in data.items() if name in fields), ".{}"))
+    return kind(**_each(data, fields.get, ".{}"))
+
+
+def _each(data: Any, converter_of: Callable[[Any], _Converter | None], label: str) -> dict[Any, Any]:
+    if not isinstance(data, dict):
+        raise _MismatchError("an object")
+    converted = {}
+    try:
+        for key, item in data.items():
+            if convert := converter_of(key):
+                converted[key] = convert(item)
+    except _MismatchError as error:
+        error.key = label.format(key) + error.key
+        raise
+    return converted
 
 
 def _scalar(kind: Any, data: Any) -> Any:
-    if (kind, type(data)) not in ((kind, kind), (float, int)):
+    if type(data) is not kind and (kind, type(data)) != (float, int):
         raise _MismatchError(_SCALARS[kind])
     if kind is not str and not -(2**64) < data < 2**64:  # false for NaN too
         raise _MismatchError("a finite number below 2^64")

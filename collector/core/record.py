@@ -244,7 +244,10 @@ class StepRecord(Part):
 
 @_part
 class Process(Part):
-    """One line of the offspring tree. Times count from the step's start; figures leave out children."""
+    """One line of the offspring tree. Times count from the step's start; figures leave out children.
+
+    The history stores it as a list in this order: add fields at the end.
+    """
 
     id: int = 0
     parent: int | None = None

@@ -10,6 +10,7 @@ from jobacct.collector.core.record import Process
 from jobacct.collector.history.offspring import FOLD_COLUMNS, ROW_COLUMNS
 from jobacct.collector.history.series import Point
 
+_TOO_LARGE = 2.0**64
 _NUMBER = (int, float, NoneType)
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("id", "count"), (int,)),
@@ -47,7 +48,7 @@ class Details:
         rows = _checked(plain.get("rows"), ROW_COLUMNS)
         return cls(
             [Point(*row) for row in _checked(plain.get("series"), Point._fields) if row[0] is not None],
-            [Process(**dict(zip(ROW_COLUMNS, row, strict=True))) for row in rows],
+            [Process(*row) for row in rows],
             [Fold(*row) for row in _checked(plain.get("folds"), FOLD_COLUMNS)],
         )
 
@@ -60,7 +61,7 @@ def _checked(rows: Any, columns: Sequence[str]) -> list[list[Any]]:
         types = _TYPES.get(name, _NUMBER)
         sound = set(map(type, values)) <= set(types)
         if sound and int in types:
-            sound = all(abs(value) < 2**64 for value in values if value is not None)  # also false for NaN
+            sound = all(map(_TOO_LARGE.__gt__, map(abs, filter(None, values))))  # also false for NaN
         elif sound and list in types:
             sound = all(type(word) is str for words in values if words for word in words)
         if not sound:

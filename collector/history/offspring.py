@@ -13,11 +13,7 @@ _UNNAMED = "(other commands)"  # longer than any name that a process can take
 _MAX_FOLDS = 4096
 _NOTABLE_CPU_S = 1.0
 
-# The order of a stored row: add columns at the end.
-ROW_COLUMNS = (
-    *("id", "parent", "pid", "task", "comm", "argv", "start_s", "end_s", "cpu_s", "peak_rss_bytes"),
-    *("read_bytes", "write_bytes", "exit_code", "signal", "argv_truncated", "oom_killed", "left"),
-)
+ROW_COLUMNS = Process.__slots__  # the order of a stored row
 # A stored fold is [parent, comm, *sums].
 FOLD_COLUMNS = ("parent", "comm", "count", "start_s", "end_s", "cpu_s", "peak_rss_bytes", "read_bytes", "write_bytes")
 
@@ -60,7 +56,7 @@ class Offspring:
     def fold_rows(self, rows: Iterable[Row]) -> None:
         """Sum rows for which the disk had no room."""
         for row in rows:
-            self._add_to_sums(Process(**dict(zip(ROW_COLUMNS, row, strict=False))))
+            self._add_to_sums(Process(*row))
 
     def folds(self) -> list[list[Any]]:
         return [[parent, comm, *sums] for parent, by_comm in self._folds.items() for comm, sums in by_comm.items()]
