@@ -14,14 +14,7 @@ from jobacct.collector.energy.source import (
     read_number,
     read_words,
 )
-from jobacct.collector.host.folders import sysfs
-
-
-def _entries(folder: str) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except OSError:
-        return []
+from jobacct.collector.host.folders import names_in, sysfs
 
 
 def _name(folder: str) -> str:
@@ -72,7 +65,7 @@ class Rapl(Source):
         folders: dict[str, str] = {}
         parents = [root, f"{root}/{driver}"]
         for parent in parents:
-            for entry in _entries(parent):
+            for entry in sorted(names_in(parent)):
                 if entry.startswith(f"{driver}:") and entry not in folders:
                     folders[entry] = f"{parent}/{entry}"
                     parents.append(folders[entry])
@@ -137,7 +130,7 @@ class Hwmon(Source):
         if not re.fullmatch(r"power\d+_(input|average)|energy\d+_input", file):
             return []
         found = []
-        for entry in _entries(self._root):
+        for entry in sorted(names_in(self._root)):
             # Drivers older than hwmon's present interface, ACPI's among them, keep their files on the device.
             for folder in (f"{self._root}/{entry}", f"{self._root}/{entry}/device"):
                 name = _name(folder) or _name(f"{self._root}/{entry}")

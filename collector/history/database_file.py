@@ -78,15 +78,14 @@ class DatabaseFile:
         """The new file takes the name only when it is whole, so an empty one is always damage."""
         draft = f"{self._path}.new"
         try:
-            _remove(draft)
+            journal.remove([f"{draft}-journal", draft])
             with contextlib.closing(Database.create(draft, self._place.file_mode)) as database:
                 prepare(database)
-            with contextlib.suppress(FileNotFoundError):  # SQLite would play it back into the new file
-                os.unlink(f"{self._path}-journal")
+            journal.remove([f"{self._path}-journal"])  # SQLite would play it back into the new file
             os.rename(draft, self._path)
             journal.sync(self._place.folder)
         finally:
-            _remove(draft)
+            journal.remove([f"{draft}-journal", draft])
 
     def _repair(self, new: Database, check_lock: Callable[[], None]) -> None:
         from jobacct.collector.history.salvage import salvage
@@ -104,9 +103,3 @@ class DatabaseFile:
                 folder, subject, self._place.file_mode
             )
         self._warn(text)
-
-
-def _remove(path: str) -> None:
-    for file in (f"{path}-journal", path):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(file)

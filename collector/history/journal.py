@@ -15,7 +15,7 @@ import os
 import struct
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypedDict
 
 from jobacct.collector.core.errors import InputError
@@ -158,6 +158,12 @@ def sync(path: str) -> None:
             raise
 
 
+def remove(paths: Iterable[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
 def write_whole(folder: int, name: str, data: bytes, mode: int) -> None:
     """Make a file appear, whole and on the disk, in an open folder. It belongs to the folder's owner."""
     draft = f".{os.urandom(8).hex()}"
@@ -203,8 +209,7 @@ class FrameFile:
             self.append(payload, reserve)
             return
         draft_path = os.path.splitext(self.path)[0] + DRAFT
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft_path)
+        remove([draft_path])
         draft = FrameFile(draft_path, self._mode)
         draft.append(payload, reserve)
         sync(draft_path)

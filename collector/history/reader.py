@@ -15,7 +15,6 @@ from jobacct.collector.history.journal import job_of
 from jobacct.collector.history.places import places_to_read, shared_places_to_read
 from jobacct.collector.history.store import Problem
 from jobacct.collector.history.view import View
-from jobacct.collector.host.users import user_name
 
 _BATCH_STEPS = 256
 _LATEST_TIME = 250e9  # the year 9892; dates end with 9999
@@ -53,8 +52,9 @@ class History:
             for job_id, start, count in view.jobs(selection):
                 first, others = candidates.get((view.place.uid, job_id), (start, 0))
                 candidates[view.place.uid, job_id] = min(start, first), count + others
-        for view in self._views.values():
-            view.expect(job for uid, job in candidates if uid == view.place.uid)
+        for uid, job_ids in _by_user(candidates).items():
+            for view in views[uid]:
+                view.expect(job_ids)
         since = selection.since or 0
         if selection.jobs and selection.jobs == {job for _, job in candidates}:
             since = min(start for start, _ in candidates.values())
@@ -86,7 +86,7 @@ class History:
             self.warn(f"a record in {view.place.folder} was left out: {error}")
             return None
         if view.foreign:
-            record.uid, record.user = view.place.uid, user_name(view.place.uid) or str(view.place.uid)
+            record.uid, record.user = view.place.uid, view.user
             record.quality.notes.append(_UNTRUSTED_NOTE)
         return Stored(record, view.place, name)
 
@@ -126,12 +126,17 @@ def _batches(candidates: dict[_Key, tuple[float, int]]) -> Iterator[tuple[list[_
     yield batch, math.inf
 
 
+def _by_user(keys: Iterable[_Key]) -> dict[int, list[str]]:
+    job_ids = defaultdict(list)
+    for uid, job_id in keys:
+        job_ids[uid].append(job_id)
+    return job_ids
+
+
 def _rows(batch: list[_Key], views: dict[int, list[View]]) -> Iterable[list[_Row]]:
     """For each of the batch, its rows in all of its user's stores."""
-    rows, jobs = {key: list[_Row]() for key in batch}, defaultdict(list)
-    for uid, job in batch:
-        jobs[uid].append(job)
-    for uid, its_jobs in jobs.items():
+    rows = {key: list[_Row]() for key in batch}
+    for uid, its_jobs in _by_user(batch).items():
         for view in views[uid]:
             for name, text in view.rows(its_jobs):
                 rows.get((uid, job_of(name)), []).append((view, name, text))

@@ -8,7 +8,6 @@ The spool folder itself is never made: if it is missing, its file system is away
 import contextlib
 import os
 import re
-import signal
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -22,7 +21,7 @@ from jobacct.collector.history.notices import prune_files
 from jobacct.collector.history.places import place_to_write, shared_place
 from jobacct.collector.history.store import Store
 from jobacct.collector.host import folders
-from jobacct.collector.host.worker import Worker
+from jobacct.collector.host.worker import Worker, signals_blocked
 
 PATIENCE_S = 10
 _RETRY_S = 10
@@ -38,7 +37,7 @@ class Sender:
     def __init__(self, policy: Policy, warn: Callable[[str], None], lasting: bool = False) -> None:
         """A `lasting` one tries again until it succeeds. Any other leaves that to the next collector."""
         assert policy.spool
-        self._policy, self._spool, self._warn, self._lasting = policy, os.path.abspath(policy.spool), warn, lasting
+        self._policy, self._spool, self._warn, self._lasting = policy, policy.spool, warn, lasting
         name = f"outbox-{os.geteuid()}-{zlib.crc32(os.fsencode(self._spool)):08x}"
         self._folder = os.path.join(folders.state_dir(), name)
         self._worker = Worker("sender", lambda error: warn(describe_fault(error)))
@@ -56,11 +55,8 @@ class Sender:
 
     def send(self, patience_s: float = PATIENCE_S) -> None:
         """Copy all that has ended. Only one that is about to exit waits, and not for long: a file server can hang."""
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # the worker may outlast the wait
-        try:
+        with signals_blocked():  # the worker may outlast the wait
             self._worker.submit(self._send_all)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if not self._lasting and not self._worker.wait(patience_s):
             self._report(f"the spool folder {self._spool} does not answer")
 

@@ -6,7 +6,7 @@ import os
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from jobacct.collector.core.ending import Exits, Unwatched, conclude, standing
@@ -235,7 +235,8 @@ class Store:
                 if len(self.problems) > known:
                     continue
                 if not records:  # of a collector that was killed before its first frame, or a mover before its end
-                    _remove(filter(_is_old, (path for stem in stems for path in self._paths(stem, OPEN, DRAFT, TREE))))
+                    paths = (path for stem in stems for path in self._paths(stem, OPEN, DRAFT, TREE))
+                    journal.remove(filter(_is_old, paths))
                 elif max(records, key=standing).state not in LIVE_STATES:
                     ended |= found
         if not ended:
@@ -266,8 +267,8 @@ class Store:
                     self._changed(prune_files(folder, path, policy, mode))
             raise
         # Only files that were read. Checkpoints go first, since one that outlived its final record would never move.
-        _remove(sorted(read, key=lambda path: path.endswith(DONE)))
-        _remove(path for stem in ended for path in self._paths(stem, DRAFT, TREE))
+        journal.remove(sorted(read, key=lambda path: path.endswith(DONE)))
+        journal.remove(path for stem in ended for path in self._paths(stem, DRAFT, TREE))
 
 
 def _stem(file: str) -> str:
@@ -281,9 +282,3 @@ def _is_old(path: str) -> bool:
 def _has_content(path: str) -> bool:
     with open(path, "rb") as file:
         return any(file.read(4096))
-
-
-def _remove(paths: Iterable[str]) -> None:
-    for path in paths:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)

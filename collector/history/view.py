@@ -13,6 +13,7 @@ from jobacct.collector.history import journal, untrusted
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.places import Place
 from jobacct.collector.history.store import Problem, Store
+from jobacct.collector.host.users import user_name
 
 _JOBS_A_CHILD = 2000
 _A_CHILD_S = 0.1
@@ -23,6 +24,7 @@ class View:
     def __init__(self, place: Place, problems: list[Problem]) -> None:
         self.place, self._problems = place, problems
         self.foreign = place.keeper not in (0, os.geteuid())
+        self.user = user_name(place.uid) or str(place.uid) if self.foreign else None
         self._store = Store(place)
         self._patience_s = untrusted.DEADLINE_S
         self._fetched: dict[str, bytes] = {}  # by job

@@ -100,7 +100,7 @@ class HistoryWriter(Observer):
         if record.state != "LOST" and record.end_unix_s is not None:  # or the figures are of an unknown time
             self._series.add(record)
         self._worker.wait()
-        self._can_write()
+        self._fold_refused()
         try:
             self._write(self._payload(record), self._write_final)
         except UnavailableError:
@@ -111,14 +111,15 @@ class HistoryWriter(Observer):
     def hand_over(self, send: bool = True) -> list[str]:
         """What can wait until the record is safe: the move to the database, and the copy. Returns warnings, once."""
         record, self._final = self._final, None
-        if record and self._sender:
-            self._sender.enqueue(record)
-        with contextlib.suppress(ImportError):  # an upgrade has taken our code away
-            if record and ((record.elapsed_s or 0) >= _SHORT_STEP_S or self._batch_is_due()):
-                (store := self._store()).tidy(quickly=True)
-                self._warnings += store.changes
-        if record and self._sender and send:
-            self._sender.send()
+        if record:
+            if self._sender:
+                self._sender.enqueue(record)
+            if (record.elapsed_s or 0) >= _SHORT_STEP_S or self._batch_is_due():
+                with contextlib.suppress(ImportError):  # an upgrade has taken our code away
+                    (store := self._store()).tidy(quickly=True)
+                    self._warnings += store.changes
+            if self._sender and send:
+                self._sender.send()
         warnings, self._warnings[:] = self._warnings[:], []
         return warnings
 
@@ -156,9 +157,12 @@ class HistoryWriter(Observer):
         """If so, the last write has ended, and its outcome is in the tree."""
         if self._worker.busy:
             return False
+        self._fold_refused()
+        return True
+
+    def _fold_refused(self) -> None:
         rows, self._refused = self._refused, []
         self._offspring.fold_rows(rows)
-        return True
 
     def _write_chunk(self) -> None:
         """With all the rows in hand, since a reader drops a checkpoint's rows once another chunk follows it."""

@@ -1,11 +1,12 @@
 """A Python process for work that can hang in the kernel, where a thread would keep the collector from exiting."""
 
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Sequence
 from typing import IO
+
+from jobacct.collector.host.worker import signals_blocked
 
 
 class Child(subprocess.Popen[bytes]):
@@ -16,8 +17,7 @@ class Child(subprocess.Popen[bytes]):
 
     def __init__(self, arguments: Sequence[str], pass_fds: Sequence[int] = (), **variables: str) -> None:
         """`arguments` are Python's. `variables` are added to the environment."""
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
+        with signals_blocked():
             super().__init__(
                 [sys.executable, "-P", *arguments],  # -P: never import from the job's folder
                 stdin=subprocess.PIPE,
@@ -29,8 +29,6 @@ class Child(subprocess.Popen[bytes]):
                 env=os.environ | variables,
                 start_new_session=True,
             )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def close(self) -> None:
         """End its input, and do not wait for it."""

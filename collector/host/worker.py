@@ -1,10 +1,22 @@
 """Work that may hang, such as a write to a network disk, for a caller that must not."""
 
+import contextlib
+import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 Work = Callable[[], object]
+
+
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[None]:
+    """A thread or a process that is started inside this takes no signal."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Worker:

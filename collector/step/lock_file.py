@@ -47,10 +47,11 @@ class LockFile:
             raise FileExistsError(errno.EEXIST, "the step is running", path)
         try:
             return cls._create(first, name, facts)
-        except (OSError, UnavailableError) as error:
-            if not isinstance(error, FileExistsError):
-                with contextlib.suppress(OSError, UnavailableError):
-                    return cls._create(spare, name, facts)
+        except FileExistsError:
+            raise
+        except (OSError, UnavailableError):
+            with contextlib.suppress(OSError, UnavailableError):
+                return cls._create(spare, name, facts)
             raise
 
     @classmethod

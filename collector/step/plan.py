@@ -43,8 +43,7 @@ class Plan(NamedTuple):
 
 
 def policy_of(settings: Settings) -> Policy:
-    spool = settings.spool and os.path.abspath(settings.spool)
-    return Policy(settings.history_max_age_days, settings.history_max_bytes, spool)
+    return Policy(settings.history_max_age_days, settings.history_max_bytes, settings.spool)
 
 
 def words_of(command: Sequence[str]) -> list[str]:

@@ -16,7 +16,6 @@ import pytest
 from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.core.record import Cpu, Memory
 from jobacct.collector.history import journal, offspring, series
-from jobacct.collector.history import store as store_module
 from jobacct.collector.history.journal import Policy
 from jobacct.collector.history.places import place_to_write
 from jobacct.collector.history.store import Store
@@ -87,15 +86,15 @@ def test_the_true_end_survives_a_reader_that_is_moving_the_lost_one(monkeypatch,
         os.truncate(file := next(iter(writer._files.values())).path, 0)
         writer._files[folder()] = journal.FrameFile(file, 0o600)
     ender = threading.Thread(target=writer.finished, args=[record])
-    remove = store_module._remove
+    remove = journal.remove
 
     def remove_after_the_end_has_come(paths):
-        monkeypatch.setattr(store_module, "_remove", remove)
+        monkeypatch.setattr(journal, "remove", remove)
         ender.start()
         ender.join(0.5)
         remove(paths)
 
-    monkeypatch.setattr(store_module, "_remove", remove_after_the_end_has_come)
+    monkeypatch.setattr(journal, "remove", remove_after_the_end_has_come)
     Store(place_to_write(record.uid)).tidy()
     ender.join()
     assert standing(record) == record

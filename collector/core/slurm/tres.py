@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from jobacct.collector.core.ending import wall_s
 from jobacct.collector.core.record import LIVE_STATES, StepRecord, Usage
 
 CPU, MEM, ENERGY, NODE, BILLING, DISK, VMEM, PAGES = range(1, 9)
@@ -75,8 +76,8 @@ def spans_nodes(step: StepRecord) -> bool:
 
 def step_energy(step: StepRecord, direction: Direction) -> int | None:
     """In: the node's joules during the step. Out: its watts, the latest while live and then the metered mean."""
-    joules, wall_s = step.energy.node_joules, (step.elapsed_s or 0) + (step.suspended_s or 0)
-    metered_s = wall_s * (step.energy.coverage or 1)
+    joules = step.energy.node_joules
+    metered_s = wall_s(step) * (step.energy.coverage or 1)
     if direction == "input":
         value = joules
     elif is_live(step):
