@@ -27,9 +27,9 @@ from jobacct.collector.reports.sacct_filters import (
     parse_counts,
     parse_nodes,
     parse_states,
-    parse_time,
     split_lists,
 )
+from jobacct.collector.reports.sacct_times import parse_time
 
 EXAMPLE = """
 jobacct acct --usage

@@ -5,7 +5,6 @@ import os
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from datetime import datetime
 from typing import cast
 
 from jobacct.collector.core.ending import end_of
@@ -16,6 +15,7 @@ from jobacct.collector.core.slurm.table import Field
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.jobs import Job
 from jobacct.collector.reports.findings import cores_used
+from jobacct.collector.reports.sacct_times import format_time
 
 DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 BRIEF = "JobID,State,ExitCode"
@@ -80,13 +80,6 @@ def job_name(record: StepRecord) -> str:
     return os.path.basename(record.command[0]) if record.command else ""
 
 
-def _time(unix_s: float | None) -> str:
-    if unix_s is None:
-        return "Unknown"
-    moment, form = datetime.fromtimestamp(unix_s), os.environ.get("SLURM_TIME_FORMAT", "")
-    return moment.strftime(form if "%" in form and form.isprintable() else "%Y-%m-%dT%H:%M:%S")
-
-
 def _whole(seconds: float | None, factor: int = 1) -> int | None:
     return None if seconds is None else int(seconds) * factor
 
@@ -144,9 +137,9 @@ FIELDS = (
     _job_only("UID", 6, lambda r: format_count(r.uid)),
     _field("ExitCode", 8, lambda r: _exit(r, r.exit)),
     _field("DerivedExitCode", 15, lambda r: _exit(r, r.derived_exit)),
-    _field("Start", 19, lambda r: _time(r.start_unix_s)),
-    _field("End", 19, lambda r: _time(r.end_unix_s)),
-    *(_field(name, 19, lambda r: _time(r.uncut.start_unix_s)) for name in ("Submit", "Eligible")),
+    _field("Start", 19, lambda r: format_time(r.start_unix_s)),
+    _field("End", 19, lambda r: format_time(r.end_unix_s)),
+    *(_field(name, 19, lambda r: format_time(r.uncut.start_unix_s)) for name in ("Submit", "Eligible")),
     _field("ElapsedRaw", 10, lambda r: format_count(_whole(r.elapsed_s))),
     _field("CPUTime", 10, lambda r: format_duration(_whole(r.elapsed_s, cpu_count(r)))),
     _field("CPUTimeRAW", 10, lambda r: format_count(_whole(r.elapsed_s, cpu_count(r)))),

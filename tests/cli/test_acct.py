@@ -9,7 +9,8 @@ from datetime import datetime
 import pytest
 
 from jobacct.collector.core.record import Exit, Limits
-from jobacct.collector.reports.sacct_filters import parse_nodes, parse_time
+from jobacct.collector.reports.sacct_filters import parse_nodes
+from jobacct.collector.reports.sacct_times import parse_time
 from tests.support.history import HOSTILE, MIB, jobacct, step, store, task
 from tests.support.steps import JOBACCT
 
