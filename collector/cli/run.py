@@ -15,7 +15,7 @@ from jobacct.collector.core.observer import Observer
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.host import procfs
 from jobacct.collector.launch.launcher import Launcher
-from jobacct.collector.launch.request import Request, make_request
+from jobacct.collector.launch.request import RunRequest, make_request
 from jobacct.collector.launch.signals import forward_signals, hold_signals
 from jobacct.collector.step.running import Ending
 
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
-def request_from(args: argparse.Namespace, settings: Settings) -> Request:
+def request_from(args: argparse.Namespace, settings: Settings) -> RunRequest:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise InputError(f"no command given; put it after '--', as in 'jobacct {args.command_name} -- make -j8'")
@@ -56,7 +56,7 @@ def _environment() -> dict[str, str]:
     return environment
 
 
-def launch(request: Request, observers: Sequence[Observer]) -> tuple[Launcher, Ending]:
+def launch(request: RunRequest, observers: Sequence[Observer]) -> tuple[Launcher, Ending]:
     """Run the step to its end, with this process given over to it."""
     plan = request.plan._replace(observers=observers, owns_process=True)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -135,7 +135,7 @@ class Energy(Part):
 
 @_part
 class Limits(Part):
-    """What was asked for. None means no limit."""
+    """What was enforced. None means no limit."""
 
     mem_bytes: int | None = _figure("bytes", "limit")
     swap_bytes: int | None = _figure("bytes", "limit")
@@ -144,6 +144,17 @@ class Limits(Part):
     cpu_time_s: float | None = _figure("seconds", "sum")
     cpus: float | None = _figure("count", "limit")
     pids: int | None = _figure("count", "limit")
+
+
+@_part
+class Request(Part):
+    """What was asked of the scheduler. None means unknown."""
+
+    cpus: int | None = None
+    mem_bytes: int | None = None
+    time_s: float | None = None
+    nodes: int | None = None
+    gpus: int | None = None
 
 
 @_part
@@ -221,6 +232,17 @@ class StepRecord(Part):
     command: list[str] = field(default_factory=list)
     user: str | None = None
     uid: int | None = None
+    name: str | None = None
+    cluster: str | None = None
+    attempt: int | None = None  # how often the job had been restarted
+    account: str | None = None
+    partition: str | None = None
+    qos: str | None = None
+    array_job: str | None = None
+    array_task: int | None = None
+    het_job: str | None = None
+    het_offset: int | None = None
+    request: Request = field(default_factory=Request)
     state: State = "RUNNING"
     reason: str | None = None  # why jobacct ended the step, if it did
     exit: Exit = field(default_factory=Exit)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from jobacct.collector.core.errors import JobacctError, UnavailableError
 from jobacct.collector.host import procfs
-from jobacct.collector.launch.request import Request
+from jobacct.collector.launch.request import RunRequest
 from jobacct.collector.launch.starter import HeldTask, Inheritance
 from jobacct.collector.step.running import Ending, RunningStep
 
@@ -20,7 +20,7 @@ _REAPING_S = 5
 
 
 class Launcher:
-    def __init__(self, request: Request, signal_mask: Iterable[int], open_files: int | None = None) -> None:
+    def __init__(self, request: RunRequest, signal_mask: Iterable[int], open_files: int | None = None) -> None:
         """The tasks start with this signal mask and, if given, this soft limit on descriptors."""
         self._request, self._inheritance = request, Inheritance(signal_mask, open_files)
         self.failure: JobacctError | None = None  # why the command could not be run

@@ -13,7 +13,7 @@ from jobacct.collector.step.plan import Plan, new_job_id, words_of
 MOST_TASKS = 1024
 
 
-class Request(NamedTuple):
+class RunRequest(NamedTuple):
     plan: Plan
     ranks: range
     node_id: int
@@ -36,7 +36,7 @@ def make_request(
     job: str | int | None = None,
     step: str | int | None = None,
     user: str | int | None = None,
-) -> Request:
+) -> RunRequest:
     if not (words := words_of(command)):
         raise InputError("the command is empty; give the program and its arguments")
     try:
@@ -66,7 +66,7 @@ def make_request(
         )
     else:
         plan = plan._replace(job=new_job_id(), step=step_id or "0")
-    return Request(plan, range(first_rank, first_rank + count), node_id, owner, environment)
+    return RunRequest(plan, range(first_rank, first_rank + count), node_id, owner, environment)
 
 
 def _number(text: str) -> int | None:

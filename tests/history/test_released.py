@@ -16,6 +16,12 @@ from tests.support.history import details_of, jobacct, step, store
 pytestmark = [pytest.mark.kernel, pytest.mark.host]  # the folders are root's
 
 EVER = ("-S", "2020-01-01", "--json")
+# What a record that was stored without these keys reads as.
+ADDED_KEYS = {
+    **dict.fromkeys(("name", "cluster", "attempt", "account", "partition", "qos")),
+    **dict.fromkeys(("array_job", "array_task", "het_job", "het_offset")),
+    "request": dict.fromkeys(("cpus", "mem_bytes", "time_s", "nodes", "gpus")),
+}
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.gz")), ids=lambda path: path.name[:7])
@@ -35,9 +41,13 @@ def expected(sample, name):
     return json.loads((sample / f"expected/{name}.json").read_text())
 
 
+def expected_records(sample, name):
+    return [ADDED_KEYS | record for record in expected(sample, name)]
+
+
 def test_a_history_opens_whole_and_takes_new_steps(sample, monkeypatch):
     monkeypatch.setenv("JOBACCT_STATE_DIR", str(sample / "state"))
-    records = expected(sample, "records")
+    records = expected_records(sample, "records")
     assert [record["state"] for record in records] == ["COMPLETED", "FAILED", "LOST", "RUNNING", "COMPLETED"]
     for _ in "as it was", "after the journal has moved":
         assert printed("acct", *EVER) == records
@@ -49,5 +59,5 @@ def test_a_history_opens_whole_and_takes_new_steps(sample, monkeypatch):
 
 
 def test_a_spool_folder_opens_whole(sample):
-    assert printed("acct", *EVER, "--spool", sample / "spool") == expected(sample, "spool")
+    assert printed("acct", *EVER, "--spool", sample / "spool") == expected_records(sample, "spool")
     assert printed("tree", "remote", "--json", "--spool", sample / "spool") == expected(sample, "tree-remote")
