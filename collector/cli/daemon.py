@@ -7,20 +7,25 @@ import os
 import re
 import socket
 from importlib import resources
+from typing import TYPE_CHECKING
 
 from jobacct.cgroup.group import CgroupError
 from jobacct.cgroup.hierarchy import find_hierarchy
-from jobacct.collector.config import add_options, load_settings
+from jobacct.collector.config import Settings, add_options, load_settings
+from jobacct.collector.config.settings import METRICS
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.text import printable
 
+if TYPE_CHECKING:
+    from jobacct.collector.service.daemon import Service
+
 EXAMPLE = """
 jobacct daemon --print unit > /etc/systemd/system/jobacct.service
-jobacct daemon --metrics :9306 --spool /shared/jobacct
+jobacct daemon --metrics :9306 --metrics-token-file /etc/jobacct/metrics.token --spool /shared/jobacct
 """
 
 _FILES = {"unit": "jobacct.service", "dashboard": "dashboard.json"}
-_SETTINGS = ("metrics", "spool", "store_argv", "admin_comment", "freq", "tracker", "memory_peak", "energy", "history")
+_SETTINGS = (*METRICS, "spool", "store_argv", "admin_comment", "freq", "tracker", "memory_peak", "energy", "history")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +59,23 @@ def _tell_systemd() -> None:
             systemd.sendto(b"READY=1", re.sub("^@", "\0", address))
 
 
+def _serve_metrics(address: tuple[str, int], settings: Settings, service: "Service") -> str:
+    """Returns a line for the log."""
+    from jobacct.collector.service.exporter import Exporter
+    from jobacct.collector.service.metrics import JobMetrics, NodeMetrics
+    from jobacct.collector.service.metrics_access import Access
+
+    access = Access(settings)
+    port = Exporter(address, {"node": NodeMetrics(service), "jobs": JobMetrics(service)}, access).port
+    if access.open:
+        shown = "show jobs to everybody"
+    elif access.token_file:
+        shown = "show jobs to those with the token"
+    else:
+        shown = "show no job until metrics_token_file or metrics_open is set"
+    return f"metrics on port {port}{', over TLS,' if access.certificate else ''} {shown}"
+
+
 def main(args: argparse.Namespace) -> int:
     if args.print:
         print(resources.files("jobacct.collector.service").joinpath(_FILES[args.print]).read_text(), end="")
@@ -75,10 +97,7 @@ def main(args: argparse.Namespace) -> int:
     service, news = Service(settings, folder, args.node), f"watching {folder}"
     news += "" if os.path.isdir(folder) else ", which does not exist yet"
     if settings.metrics:
-        from jobacct.collector.service.exporter import Exporter
-        from jobacct.collector.service.metrics import Metrics
-
-        news += f"; metrics on port {Exporter(settings.metrics, Metrics(service)).port}"
+        news += f"; {_serve_metrics(settings.metrics, settings, service)}"
 
     def ready() -> None:
         logging.info("%s", news)

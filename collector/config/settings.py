@@ -69,6 +69,10 @@ class Settings:
     history_max_bytes: int = _option(v.byte_count, 1 << 30, "BYTES", "forget the oldest steps beyond this size")
 
     metrics: tuple[str, int] | None = _option(v.address, None, "HOST:PORT", "serve Prometheus metrics here")
+    metrics_token_file: str | None = _option(v.path, None, "FILE", "a scrape with a token from this file sees jobs")
+    metrics_cert_file: str | None = _option(v.path, None, "FILE", "serve them over TLS, with this PEM certificate")
+    metrics_key_file: str | None = _option(v.path, None, "FILE", "the certificate's private key")
+    metrics_open: bool = _switch(False, "show every job and its owner to whoever reaches the metrics")
     spool: str | None = _option(v.path, None, "FOLDER", "also write each finished record to this folder")
     store_argv: bool = _switch(False, "keep the arguments of the jobs that the node service sees")
     admin_comment: bool = _switch(False, "put each job's summary in Slurm's AdminComment")
@@ -99,6 +103,7 @@ class Settings:
 
 OPTIONS: dict[str, Option] = {key: value for key, value in vars(Settings).items() if isinstance(value, Option)}
 SECRETS = ("ipmi_password",)
+METRICS = tuple(key for key in OPTIONS if key.startswith("metrics"))
 
 
 def flag_name(key: str) -> str:

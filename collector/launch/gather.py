@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Self
 
 from jobacct.collector.config import Settings, load_settings
-from jobacct.collector.config.settings import OPTIONS
+from jobacct.collector.config.settings import METRICS, OPTIONS
 from jobacct.collector.core.errors import InputError, JobacctError
 from jobacct.collector.core.record import Exit, Oom, StepRecord, Usage
 from jobacct.collector.core.units import check_id, parse_frequency
@@ -22,7 +22,7 @@ from jobacct.collector.step.tasks import check_pid
 def settings_from(options: Mapping[str, object]) -> Settings:
     for key in options.keys() - OPTIONS.keys() - {"config"}:
         raise InputError(f"{key!r} is not a setting; 'jobacct config' lists them")
-    for key in options.keys() & {"metrics", "admin_comment", "store_argv"}:
+    for key in options.keys() & {*METRICS, "admin_comment", "store_argv"}:
         raise InputError(f"{key!r} is a setting of the node service alone; drop it")
     return load_settings(options)
 

@@ -72,12 +72,38 @@ class _Families(dict[str, Metric]):
         return add
 
 
-class Metrics:
-    """A prometheus_client collector."""
+class NodeMetrics:
+    """A prometheus_client collector of what anybody may see. It tells no totals even of a node's only job."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
         self._process = ProcessCollector(registry=None)
+
+    def collect(self) -> Iterator[Metric]:
+        service, families = self._service, _Families()
+        reading, add = service.meter.read(), families.adder("jobacct_node_")
+        add("power_watts", "The node's power", reading.watts)
+        add("energy_coverage_ratio", "Share of the service's time that the meter covered", reading.coverage)
+        add = families.adder("jobacct_service_")
+        add("steps", "Steps that are being followed", len(service.steps))
+        add("watching", "1 if inotify covers all of Slurm's cgroups, 0 if they are polled", not service.tree.blind)
+        add("spool_unsent", "Ended steps that wait for the shared spool folder", service.unsent())
+        for key, (name, help) in _COUNTS.items():
+            add(name, help, service.counts[key])
+        for state in get_args(State):
+            if state not in LIVE_STATES:
+                add = families.adder("jobacct_service_", state=state)
+                add("steps_ended_total", "Steps recorded, by final state", service.ended[state])
+        yield from families.values()
+        yield from self._process.collect()
+
+
+class JobMetrics:
+    """A prometheus_client collector of everything."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._node = NodeMetrics(service)
 
     def collect(self) -> Iterator[Metric]:
         families, began = _Families(), time.monotonic()
@@ -107,31 +133,15 @@ class Metrics:
         for (node, job_id), (job, records) in jobs.items():
             with contextlib.suppress(FileNotFoundError), contextlib.closing(Cgroup(job.folder)) as cgroup:
                 _add_job(families, {"node": node, "jobid": job_id}, job, records, cgroup)
-        self._add_node(families)
-        self._add_service(families, len(steps), omitted)
-        yield from families.values()
-        yield from self._process.collect()
-
-    def _add_node(self, families: _Families) -> None:
-        reading, add = self._service.meter.read(), families.adder("jobacct_node_")
-        add("power_watts", "The node's power", reading.watts)
-        add("energy_coverage_ratio", "Share of the service's time that the meter covered", reading.coverage)
-        for use in ("steps", "other", "idle"):
+        families.adder("jobacct_service_")(
+            "omitted", "Steps and tasks left out of this scrape, to bound its size", omitted
+        )
+        reading = self._service.meter.read()
+        for use in ("steps", "other", "idle"):  # where one job runs, the first is its energy
             add = families.adder("jobacct_node_", use=use)
             add("energy_joules_total", "The node's energy, by what used it", getattr(reading, f"{use}_joules"))
-
-    def _add_service(self, families: _Families, steps: int, omitted: int) -> None:
-        service, add = self._service, families.adder("jobacct_service_")
-        add("steps", "Steps that are being followed", steps)
-        add("omitted", "Steps and tasks left out of this scrape, to bound its size", omitted)
-        add("watching", "1 if inotify covers all of Slurm's cgroups, 0 if they are polled", not service.tree.blind)
-        add("spool_unsent", "Ended steps that wait for the shared spool folder", service.unsent())
-        for key, (name, help) in _COUNTS.items():
-            add(name, help, service.counts[key])
-        for state in get_args(State):
-            if state not in LIVE_STATES:
-                add = families.adder("jobacct_service_", state=state)
-                add("steps_ended_total", "Steps recorded, by final state", service.ended[state])
+        yield from families.values()
+        yield from self._node.collect()
 
 
 def _add_all(add: _Add, series: tuple[tuple[str, str, str], ...], source: object) -> None:

@@ -11,7 +11,9 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.certificates import TOKEN, make_certificate, write_secret
 from tests.support.history import jobacct
 from tests.support.sensors import Powercap
 from tests.support.service import MockStep, ended_job, fetch
@@ -25,8 +27,10 @@ JOBSTATS = """cpu_total_seconds cpu_user_seconds cpu_system_seconds cpus memory_
 
 
 @contextmanager
-def prometheus(folder, port):
-    targets = [{"job_name": "jobacct", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}]
+def prometheus(folder, port, **scrapes):
+    """`scrapes` has the options of each scrape job, by its name."""
+    where = {"static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
+    targets = [{"job_name": name, **where, **options} for name, options in (scrapes or {"jobacct": {}}).items()]
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": targets}
     (folder / "prometheus.yml").write_text(json.dumps(config))
     flags = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
@@ -89,6 +93,62 @@ def test_promtool_is_content_and_prometheus_answers_the_dashboard(top, daemon, t
     energy = ended_job(daemon.state_dir, 42).total.energy
     assert 0 < energy.joules < energy.node_joules
     assert wait_until(lambda: "jobid" not in daemon.page()), "an ended job keeps no series"
+
+
+@pytest.mark.host
+def test_prometheus_sees_jobs_only_with_the_token_and_follows_a_renewal(top, daemon, tmp_path):
+    token, pair = write_secret(tmp_path / "token", f"{TOKEN}\n"), make_certificate(tmp_path, "node")
+    renewed = make_certificate(tmp_path, "renewed")
+    (tmp_path / "ca.crt").write_bytes(pair["cert_file"].read_bytes())
+    tls = {"scheme": "https", "tls_config": {"ca_file": f"{tmp_path}/ca.crt"}}
+    bearer = {"authorization": {"credentials_file": str(token)}}
+    scrapes = {
+        "bearer": tls | bearer,
+        "basic": tls | {"basic_auth": {"username": "prometheus", "password_file": str(token)}},
+        "anonymous": tls,
+        "wrong": tls | {"authorization": {"credentials": "x" * 32}},
+        "plain": bearer,
+        "renewed": tls | bearer | {"tls_config": {"ca_file": str(renewed["cert_file"])}},
+    }
+    files = ("--metrics-cert-file", pair["cert_file"], "--metrics-key-file", pair["key_file"])
+    daemon.start("--no-metrics-open", "--metrics-token-file", token, *files)
+    step = MockStep(top, 42).fork(0, ["/bin/cat"]).start(daemon)
+    with prometheus(tmp_path, daemon.port, **scrapes) as query:
+        for name in ("bearer", "basic"):
+            wait_until(lambda: query(f'jobacct_job_info{{job="{name}",jobid="42",user="root"}}'), name)  # noqa: B023
+        wait_until(lambda: query('jobacct_service_steps{job="anonymous"}') == [1])
+        assert query('{job="anonymous",jobid!=""}') == []
+        wait_until(lambda: query('up{job=~"wrong|plain|renewed"}') == [0, 0, 0])
+        for name, path in renewed.items():
+            pair[name].write_bytes(path.read_bytes())
+        wait_until(lambda: query('jobacct_job_info{job="renewed",jobid="42"}'))
+    step.end(daemon)
+    assert ended_job(daemon.state_dir, 42).total.quality.complete
+    assert "over TLS, show jobs to those with the token" in daemon.log()
+    assert TOKEN not in daemon.log()
+
+
+@pytest.mark.host
+def test_by_default_the_page_tells_nothing_of_the_only_job(top, daemon, tmp_path, monkeypatch):
+    monkeypatch.setenv("JOBACCT_SYSFS", str(tmp_path / "sys"))
+    with Powercap(tmp_path / "sys").drawing(100):
+        daemon.start("--no-metrics-open", "--energy=rapl", "--freq=task=0.5,energy=0.2")
+        step = MockStep(top, 42).fork(0, ["/bin/cat"]).start(daemon)
+        wait_until(lambda: daemon.metric("jobacct_node_power_watts") and daemon.metric("jobacct_service_steps"))
+        page = daemon.page()
+        step.end(daemon)
+    samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+    others = {sample.name for sample in samples if not sample.name.startswith(("jobacct_service_", "process_"))}
+    assert others == {"jobacct_node_power_watts", "jobacct_node_energy_coverage_ratio"}
+    assert {label for sample in samples for label in sample.labels} == {"state"}
+    assert "show no job until metrics_token_file or metrics_open is set" in daemon.log()
+
+
+@pytest.mark.host
+def test_a_file_that_is_missing_stops_the_start_with_one_line(daemon):
+    daemon.launch("--no-metrics-open", "--metrics-token-file=/no/such")
+    assert daemon.process.wait(120) == 125
+    assert re.fullmatch(r"jobacct: metrics_token_file: cannot read /no/such: .*\n", daemon.log())
 
 
 @pytest.mark.host

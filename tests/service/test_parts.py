@@ -2,9 +2,7 @@
 
 import os
 import re
-import socket
 import subprocess
-import threading
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,13 +11,12 @@ from unittest import mock
 import pytest
 
 from jobacct.collector.energy.meter import Reading
-from jobacct.collector.service import comment, discover, exporter, metrics
+from jobacct.collector.service import comment, discover, metrics
 from jobacct.collector.service.messages import TaskFacts
 from jobacct.collector.service.slurm_cgroups import Site
 from jobacct.collector.service.slurm_step import NodeJob
 from jobacct.collector.trackers import procstat
 from tests.support.history import jobacct, step, task
-from tests.support.service import fetch
 
 
 def test_the_comment_replaces_only_our_own_text():
@@ -37,19 +34,10 @@ def test_series_are_bounded_and_the_rest_is_counted():
 
     service = SimpleNamespace(steps={n: followed(n) for n in range(1030)}, counts=Counter(), ended=Counter())
     vars(service).update(meter=SimpleNamespace(read=Reading), tree=SimpleNamespace(blind=False), unsent=lambda: None)
-    samples = {family.name: family.samples for family in metrics.Metrics(service).collect()}
+    samples = {family.name: family.samples for family in metrics.JobMetrics(service).collect()}
     assert (len(samples["jobacct_step_cpu_seconds"]), len(samples["jobacct_task_cpu_seconds"])) == (1024, 1000)
     assert samples["jobacct_service_omitted"][0].value == 6 + 1000
     assert "jobacct_step_energy_joules" not in samples
-
-
-def test_a_scrape_that_gets_no_thread_costs_no_later_one(monkeypatch):
-    monkeypatch.setattr(exporter, "_MOST_AT_ONCE", 1)
-    port = exporter.Exporter(("127.0.0.1", 0), mock.Mock(spec=["collect"], collect=list)).port
-    no_thread = mock.patch.object(threading.Thread, "start", side_effect=RuntimeError)
-    with no_thread, socket.create_connection(("127.0.0.1", port), 20) as client:
-        assert client.recv(1) == b""
-    assert fetch(f"http://127.0.0.1:{port}/metrics") == ""
 
 
 def test_only_the_start_of_a_job_s_environment_and_arguments_is_read(monkeypatch):

@@ -55,7 +55,7 @@ class Daemon:
     def __init__(self, state_dir, *options):
         self.state_dir = Path(state_dir)
         self.folder = self.state_dir / "run/slurm"
-        self.options = [*map(str, options), "--metrics=:0"]
+        self.options = [*map(str, options), "--metrics=:0", "--metrics-open"]
         self.process = None
 
     def launch(self, *more):
