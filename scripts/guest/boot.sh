@@ -15,6 +15,16 @@ if [ -n "$HEADERS" ]; then
     ln -sfn "$HEADERS/linux-headers-$RELEASE" "$modules/build"
     ln -sfn "$HEADERS"/linux-headers-*-common "$modules/source"
 fi
+if [ -n "$SLURM" ]; then
+    # The release takes the place of the host's. Its programs look for their libraries in /opt/slurm.
+    plugins=/usr/lib/$(uname -m)-linux-gnu/slurm-wlm
+    mkdir -p /opt/slurm "$plugins" /usr/include/slurm
+    mount --bind "$SLURM" /opt/slurm
+    mount --bind /opt/slurm/plugins "$plugins"
+    mount --bind /opt/slurm/include /usr/include/slurm
+    ln -sf /opt/slurm/bin/* /usr/bin
+    ln -sf /opt/slurm/sbin/* /usr/sbin
+fi
 if [ -n "$SWAP" ]; then
     mkswap /dev/vdb > /dev/null
     swapon /dev/vdb

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from guest import kernels
+from guest import kernels, slurm_releases
 from guest.tools import CHECKOUT, PYTHON, need, output
 
 TIMED_OUT = 124
@@ -28,6 +28,7 @@ class Options:
     kernel: str | None
     systemd: bool
     headers: bool
+    slurm: str | None
     swap: int
     bmc: int | None
     out: Path | None
@@ -55,6 +56,7 @@ _BOARDS = {
 def run(options: Options, command: Sequence[str]) -> int:
     """Return the command's status, or TIMED_OUT, or FAILED if the guest died."""
     kernel = kernels.fetch(options.kernel, headers=options.headers)
+    slurm = slurm_releases.fetch(options.slurm) if options.slurm else None
     emulator = f"qemu-system-{platform.machine()}"
     tools = {emulator: _BOARDS[platform.machine()].package, "mkfs.ext4": "e2fsprogs", "modprobe": "kmod"}
     need(tools | ({"systemctl": "systemd", "dbus-daemon": "dbus"} if options.systemd else {}))
@@ -66,7 +68,7 @@ def run(options: Options, command: Sequence[str]) -> int:
         out = work / "control/out"
         out.mkdir(parents=True)
         out.chmod(0o1777)
-        _write_initramfs(work, kernel, _settings(options, kernel, command))
+        _write_initramfs(work, kernel, _settings(options, kernel, slurm, command))
         try:
             emulator_status = _emulate([emulator, *_hardware(work, kernel, options)], work, options.timeout)
         finally:
@@ -84,7 +86,7 @@ def run(options: Options, command: Sequence[str]) -> int:
         return TIMED_OUT if timed_out else FAILED
 
 
-def _settings(options: Options, kernel: kernels.Kernel, command: Sequence[str]) -> dict[str, str]:
+def _settings(options: Options, kernel: kernels.Kernel, slurm: Path | None, command: Sequence[str]) -> dict[str, str]:
     passed = re.compile("LANG|LC_.*|PYTEST_ADDOPTS|PYTHON(?!DONTWRITEBYTECODE).*")
     env = {name: value for name, value in os.environ.items() if passed.fullmatch(name)} | PYTEST_ENV
     env |= {"JOBACCT_GUEST": "1", "SCRATCH": "/scratch", "OUT": "/out", "HOME": "/root", "USER": "root"}
@@ -100,6 +102,7 @@ def _settings(options: Options, kernel: kernels.Kernel, command: Sequence[str]) 
         "RELEASE": kernel.release,
         "KERNEL": str(kernel.folder),
         "HEADERS": str(kernel.headers or ""),
+        "SLURM": str(slurm or ""),
         "SWAP": str(options.swap or ""),
         "BMC": str(options.bmc or ""),
         "SYSTEMD": "1" if options.systemd else "",

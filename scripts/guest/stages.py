@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from guest import kernels
+from guest import kernels, slurm_releases
 from guest.suite import NO_TESTS
 from guest.tools import GuestError
 
@@ -56,10 +56,14 @@ def _command(stage: str, full: bool, out: Path) -> list[str]:
     vm, tests = ["scripts/vm", f"--out={out}"], ["--pytest", *_PYTEST_FLAGS]
     if stage == "systemd":
         return [*vm, "--systemd", *tests, "--full"]
-    if stage == "slurm":
-        return [*vm, "--mem=3072", *tests, "--slurm", *(["--full"] if full else [])]
-    if series := stage.partition("-")[2]:
-        vm.append(f"--kernel={series}")
+    kind, _, version = stage.partition("-")
+    if kind == "slurm":
+        vm += ["--mem=3072", "--timeout=5400"] if full else ["--mem=3072"]
+        if version:
+            vm.append(f"--slurm={version}")
+        return [*vm, *tests, "--slurm", *(["--full"] if full else [])]
+    if version:
+        vm.append(f"--kernel={version}")
     return [*vm, "--headers", "--timeout=5400", *tests, "--full"] if full else [*vm, *tests]
 
 
@@ -81,16 +85,17 @@ def _run(stage: str, full: bool, live: bool) -> tuple[Outcome, str]:
 
 def _choose(named: Sequence[str], full: bool) -> list[str]:
     """Slow stages come first, so that two lanes end together."""
-    if named and set(named) <= {"lint", "host", "guest", "systemd", "slurm"}:
+    releases = [f"slurm-{release}" for release in slurm_releases.SUITES]
+    if named and set(named) <= {"lint", "host", "guest", "systemd", "slurm", *releases}:
         return list(dict.fromkeys(named))
     if not named and not full:
         return ["guest", "slurm", "lint", "host"]
     guests = [f"guest-{series}" for series in kernels.available()]
-    known = [*guests, "lint", "host", "slurm", "systemd"]
+    known = [*guests, "lint", "host", "slurm", *releases, "systemd"]
     for stage in named:
         if stage not in (*known, "guest"):
             raise GuestError(f"there is no stage {stage}; choose from guest, {', '.join(known)}")
-    return list(dict.fromkeys(named)) or known
+    return list(dict.fromkeys(named)) or [stage for stage in known if stage != f"slurm-{slurm_releases.installed()}"]
 
 
 def _run_all(stages: Sequence[str], full: bool, jobs: int) -> Outcome:
@@ -111,9 +116,10 @@ def _run_all(stages: Sequence[str], full: bool, jobs: int) -> Outcome:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/test", description="Install what the tests need, and run them.")
-    parser.add_argument("--full", action="store_true", help="add the slow tests, every kernel series and systemd")
+    parser.add_argument("--full", action="store_true", help="add the slow tests, every kernel and Slurm, and systemd")
     parser.add_argument("--jobs", type=int, default=2, metavar="N", help="stages at a time (default: %(default)s)")
-    parser.add_argument("stages", nargs="*", metavar="STAGE", help="lint, host, guest, guest-SERIES, systemd or slurm")
+    names = "lint, host, guest, guest-SERIES, systemd, slurm or slurm-RELEASE"
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=names)
     args = parser.parse_intermixed_args()
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")

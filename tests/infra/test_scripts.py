@@ -27,6 +27,24 @@ def test_series_are_sorted_by_number(load):
     assert list(series.items()) == [("6.2", "6.2.0-9-arm64"), ("6.12", "6.12.38+deb12-arm64")]
 
 
+def test_a_release_of_slurm_is_fetched_only_if_it_is_known_and_not_the_host_s(load):
+    releases = load("slurm_releases")
+    versions = ("24.11.5-4+deb13u1", "1:26.05.0~rc1-1", "")
+    assert [releases.parse_release(version) for version in versions] == ["24.11", "26.05", None]
+    assert releases.fetch(releases.installed()) is None
+    with pytest.raises(load("tools").GuestError, match=r"no Slurm 1\.0; choose from 24\.11"):
+        releases.fetch("1.0")
+
+
+def test_the_full_run_has_a_stage_for_each_release_of_slurm_but_the_host_s(load, monkeypatch):
+    stages = load("stages")
+    monkeypatch.setattr(stages.kernels, "available", lambda: {"6.12": "6.12.1"})
+    monkeypatch.setattr(stages.slurm_releases, "installed", lambda: "24.11")
+    assert [stage for stage in stages._choose([], True) if "slurm" in stage] == ["slurm", "slurm-26.05"]
+    assert stages._choose(["slurm-24.11"], False) == ["slurm-24.11"]
+    assert "--slurm=26.05" in stages._command("slurm-26.05", False, Path("out"))
+
+
 def test_a_cache_entry_is_filled_once_and_seen_whole(load, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     cached, together, fills = load("tools").cached, threading.Barrier(4), []
