@@ -28,6 +28,7 @@ UNTIL_TOLD = f"until [ -e {HOME}/go/$SLURM_JOB_ID ]; do sleep 0.3; done"
 
 @pytest.fixture(scope="module")
 def cluster(slurm):
+    slurm.configure()
     for name in ("spool", "login", "sockets", "go", *slurm.nodes):
         (HOME / name).mkdir(parents=True)
     shutil.copy(WORKLOAD, WORK)
@@ -142,7 +143,7 @@ def test_killing_the_service_harms_no_job_and_loses_no_step(slurm, cluster):
         n1.stop(signal.SIGKILL)
         try:
             (HOME / "go" / job_id).touch()
-            last = slurm.scope("n1") / f"job_{job_id}/step_2/user/cgroup.events"
+            last = slurm.job_cgroup("n1", job_id) / "step_2/user/cgroup.events"
             wait_for(lambda: last.exists() and "populated 1" in last.read_text())
         finally:
             n1.start()
@@ -163,7 +164,7 @@ def test_killing_the_service_harms_no_job_and_loses_no_step(slurm, cluster):
 
 def test_a_hung_service_fails_no_job_and_gets_its_record_later(slurm, cluster):
     # An earlier job that is still ending would give a stopped service its whole, long wait_ms.
-    wait_for(lambda: not slurm.run("squeue", "--noheader").stdout and not any(slurm.scope("n1").glob("job_*/step_*")))
+    wait_for(lambda: not slurm.run("squeue", "--noheader").stdout and not any(slurm.scope("n1").glob("*/step_*")))
     with cluster.plugin(""), cluster.n1.stopped():
         done = slurm.run("srun", "-Qwn1", "sh", "-c", f"{WORK} burn 300; echo $SLURM_JOB_ID", **AS_NOBODY)
     assert done.stderr == ""
@@ -232,17 +233,12 @@ def test_the_steps_of_a_job_that_runs_out_of_time_match_sacct(slurm, cluster):
 
 @pytest.mark.full
 def test_the_extern_step_is_recorded(slurm, cluster):
-    conf = Path("/etc/slurm/slurm.conf")
-    before = conf.read_text()
-    conf.write_text(f"{before}PrologFlags=Contain\n")
+    slurm.configure(PrologFlags="Contain")
     try:
-        slurm.run("scontrol", "reconfigure")
-        wait_for(lambda: "Contain" in slurm.run("scontrol", "show", "config").stdout)
         with cluster.plugin():
             job = account(cluster.sbatch("true", "-wn1"), 2)
     finally:
-        conf.write_text(before)
-        slurm.run("scontrol", "reconfigure")
+        slurm.configure()
     rows, extern = slurm.sacct(job.id), job.steps["extern"].record
     assert (extern.state, extern.uid) == (rows[f"{job.id}.extern"]["State"], NOBODY.pw_uid)
     assert extern.quality.complete, extern.quality.notes
