@@ -6,9 +6,9 @@ import time
 
 from jobacct.collector.cli.stderr import warn
 from jobacct.collector.core.errors import InputError, JobacctError
-from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.units import parse_job_step
 from jobacct.collector.step.control_client import Address, NoCollectorError, NotYoursError, ask, live_steps
+from jobacct.collector.step.control_server import Answer
 from jobacct.collector.step.lock_file import LockFile
 
 _TRIES = 10
@@ -18,25 +18,25 @@ class NotRunningError(InputError):
     pass
 
 
-def ask_steps(name: str | None, request: str) -> list[StepRecord]:
+def ask_steps(name: str | None, request: str) -> list[Answer]:
     """The answers of the steps that JOB or JOB.STEP names. With no name, of all that the caller may read."""
-    records: list[StepRecord] = []
+    answers: list[Answer] = []
     errors: list[JobacctError] = []
     for step in live_steps(*parse_job_step(name)) if name is not None else live_steps():
         try:
-            records.append(_ask_or_act(step, request))
+            answers.append(_ask_or_act(step, request))
         except JobacctError as error:
             if os.path.lexists(step.lock_path):
                 errors.append(error)
-    if name is not None and not records:
+    if name is not None and not answers:
         if refusals := [error for error in errors if not isinstance(error, NoCollectorError)]:
             raise refusals[0]
         raise NotRunningError(f"{name} is not running on this node; 'jobacct acct -j {name}' shows it if it has ended")
     warn(*(str(error) for error in errors if not isinstance(error, NotYoursError | NoCollectorError)))
-    return records
+    return answers
 
 
-def _ask_or_act(step: Address, request: str) -> StepRecord:
+def _ask_or_act(step: Address, request: str) -> Answer:
     for tries_left in reversed(range(_TRIES)):
         try:
             return ask(step, request)
@@ -52,8 +52,8 @@ def _ask_or_act(step: Address, request: str) -> StepRecord:
     with contextlib.closing(Orphan(lock)) as orphan:
         if not orphan.is_running():
             raise NoCollectorError(f"step {step} is starting, or has ended")
-        record = orphan.record()
+        answer = Answer(orphan.record(), orphan.pids())
         if request != "stat":
             orphan.steer(request)
     warn(*hand_over([orphan] if request == "cancel" else []))
-    return record
+    return answer

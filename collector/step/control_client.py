@@ -1,6 +1,7 @@
 """Asks running steps over their control sockets. What comes back is checked: any user can run a collector."""
 
 import json
+import operator
 import os
 import socket
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from jobacct.collector.core.errors import JobacctError, UnavailableError
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.host.folders import users_since_boot
 from jobacct.collector.host.users import user_name
-from jobacct.collector.step.control_server import peer_uid, short_address
+from jobacct.collector.step.control_server import Answer, peer_uid, short_address
 from jobacct.collector.step.lock_file import lock_paths, socket_name
 
 _PATIENCE_S = 30
@@ -44,12 +45,13 @@ def live_steps(job: str | None = None, step: str | None = None) -> Iterator[Addr
                 yield Address(its_job, its_step, path, uid)
 
 
-def ask(step: Address, request: str) -> StepRecord:
+def ask(step: Address, request: str) -> Answer:
     try:
         reply = json.loads(_exchange(step, request))
         if "error" in reply:
             raise JobacctError(f"step {step}: {reply['error']}")
         record = StepRecord.from_dict(reply["record"])
+        pids = [operator.index(pid) for pid in reply.get("pids", ())]
     except PermissionError:
         raise NotYoursError(f"step {step} is another user's; only they and root may read or steer it") from None
     except (FileNotFoundError, ConnectionError) as error:
@@ -60,7 +62,7 @@ def ask(step: Address, request: str) -> StepRecord:
         raise UnavailableError(f"the collector of step {step} gave an answer that cannot be read") from error
     if step.collector_uid:  # a user's collector can speak only for that user
         record.uid, record.user = step.collector_uid, user_name(step.collector_uid)
-    return record
+    return Answer(record, pids)
 
 
 def _exchange(step: Address, request: str) -> bytes:

@@ -1,4 +1,7 @@
-"""A step's control socket. A request is one word and a newline; the reply is a line of JSON, "record" or "error"."""
+"""A step's control socket. A request is one word and a newline.
+
+The reply is a line of JSON with "error", or with "record" and, for `stat`, the "pids" of the living processes.
+"""
 
 import contextlib
 import json
@@ -7,7 +10,8 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.core.record import StepRecord
@@ -15,6 +19,11 @@ from jobacct.collector.core.record import StepRecord
 REQUESTS = ("stat", "suspend", "resume", "cancel")
 _PATIENCE_S = 5
 _MOST_AT_ONCE = 8
+
+
+class Answer(NamedTuple):
+    record: StepRecord
+    pids: Sequence[int] = ()
 
 
 def peer_uid(connection: socket.socket) -> int:
@@ -33,7 +42,7 @@ def short_address(path: str) -> Iterator[str]:
 
 
 class ControlServer:
-    def __init__(self, path: str, owner: int, handle: Callable[[str, int], StepRecord]) -> None:
+    def __init__(self, path: str, owner: int, handle: Callable[[str, int], Answer]) -> None:
         self._path, self._owner, self._handle = path, owner, handle
         # The owner has a share of their own, so that they cannot crowd out root.
         self._room = {uid: threading.Semaphore(_MOST_AT_ONCE) for uid in (0, owner)}
@@ -86,7 +95,8 @@ class ControlServer:
                 try:
                     if request not in REQUESTS:
                         raise JobacctError(f"the request must be one of {', '.join(REQUESTS)}")
-                    reply = {"record": self._handle(request, uid).to_dict()}
+                    answer = self._handle(request, uid)
+                    reply = {"record": answer.record.to_dict(), "pids": answer.pids}
                 except Exception as error:  # a traceback would go to the job's stderr
                     reply = {"error": str(error)}
                 connection.sendall(_line(reply), socket.MSG_NOSIGNAL)

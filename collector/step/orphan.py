@@ -96,6 +96,9 @@ class Orphan:
             record.elapsed_s = round(time.time() - record.start_unix_s - (record.suspended_s or 0), 6)
         return record
 
+    def pids(self) -> list[int]:
+        return self._cgroup.pids() if self._cgroup else []
+
     def steer(self, request: str) -> None:
         if (own := self._own) is None:
             raise UnavailableError(

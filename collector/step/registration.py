@@ -4,9 +4,8 @@ import contextlib
 from collections.abc import Callable
 
 from jobacct.collector.core.errors import InputError, UnavailableError, describe_fault
-from jobacct.collector.core.record import StepRecord
 from jobacct.collector.host import procfs
-from jobacct.collector.step.control_server import ControlServer
+from jobacct.collector.step.control_server import Answer, ControlServer
 from jobacct.collector.step.lock_file import VERSION, LockFile, next_step_number, return_step_number
 from jobacct.collector.step.plan import Plan, policy_of
 
@@ -16,7 +15,7 @@ UNREACHABLE = "stat and cancel cannot reach this step: {}"
 class Registration:
     """A step that cannot be registered runs all the same, and `problem` says why."""
 
-    def __init__(self, plan: Plan, serve: Callable[[str, int], StepRecord]) -> None:
+    def __init__(self, plan: Plan, serve: Callable[[str, int], Answer]) -> None:
         self.step_id = plan.step or "0"
         self.problem: str | None = None
         self._plan = plan

@@ -16,6 +16,7 @@ from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.record import Container, Exit, Oom, StepRecord, Usage
 from jobacct.collector.history.writer import HistoryWriter
 from jobacct.collector.host.clock import now_s
+from jobacct.collector.step.control_server import Answer
 from jobacct.collector.step.enforcer import Enforcer
 from jobacct.collector.step.measurement import Measurement
 from jobacct.collector.step.plan import Plan, policy_of
@@ -334,7 +335,7 @@ class RunningStep:
                 self._step.mark_suspended(frozen)
                 self.sample()
 
-    def _serve(self, request: str, uid: int) -> StepRecord:
+    def _serve(self, request: str, uid: int) -> Answer:
         with self._changing():
             if request == "cancel":
                 self._enforcer.end_step("CANCELLED", f"cancelled by uid {uid}", now_s())
@@ -343,8 +344,8 @@ class RunningStep:
                     raise JobacctError("root suspended it, so only root can resume it")
                 self._held_by_root = request == "suspend" and not uid
                 self._step.set_suspended(request == "suspend")
-                return self._step.sample()
-            return self.read()
+                return Answer(self._step.sample())
+            return Answer(self.read(), self._cgroups.pids() if request == "stat" else ())
 
     # The end
 

@@ -131,6 +131,9 @@ class StepCgroups:
                 if not self.holds(self.cgroup, pid, or_below=True):
                     os.kill(pid, number)
 
+    def pids(self) -> list[int]:
+        return self.cgroup.pids() if self.cgroup else [pid for pid, _ in self._identities()]
+
     def _identities(self) -> set[tuple[int, int | None]]:
         return {(node.process.pid, node.start_ticks) for node, _ in self.living() if node.process.pid}
 

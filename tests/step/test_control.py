@@ -7,13 +7,17 @@ import subprocess
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from jobacct.collector import Gather
 from jobacct.collector.cli.running import ask_steps
+from jobacct.collector.core.record import Process
 from jobacct.collector.step import control_server as server
 from jobacct.collector.step.lock_file import LockFile
+from jobacct.collector.step.step_cgroups import StepCgroups
 from tests.support.steps import JOBACCT, PATIENCE_S, jobacct, near, started, wait_until
 from tests.support.unprivileged import BECOME_NOBODY, NOBODY, as_nobody, for_nobody, own_cgroup
 from tests.support.workloads import MIB, WORKLOAD, workload
@@ -105,6 +109,31 @@ def test_only_root_and_the_owner_read_or_steer(tmp_path, state_dir):
     assert final(tmp_path)["reason"] == f"cancelled by uid {NOBODY.pw_uid}"
 
 
+def test_pids_are_the_living_processes_even_of_an_orphan_and_only_the_owner_sees_them(tmp_path):
+    def table():
+        return [line.split("|") for line in jobacct("stat", "-iP", "-j", "j", "-o", "AllocTRES").stdout.split()]
+
+    script = ["sh", "-c", '/bin/true; "$0" hold; true', WORKLOAD]
+    with step(tmp_path, "--mem", "100M", "-n", "1", command=script) as process:
+        shell = psutil.Process(live()["tasks"][0]["pid"])
+        pids = ",".join(map(str, sorted([shell.pid, shell.children()[0].pid])))
+        expected = [["JobID", "Nodelist", "Pids", "AllocTRES"], ["j.0", live()["node"], pids, "cpu=1,mem=100M,node=1"]]
+        assert table() == expected
+        assert jobacct("stat", "-nP", "-o", "pids,jobid").stdout == f"{pids}|j.0\n"
+        assert jobacct("stat", "--pidformat").stdout.splitlines()[1] == f"{'-' * 12} {'-' * 20} {'-' * 20} "
+        assert as_another_user("stat", "-in").stdout == as_another_user("stat", "-in", "j").stdout == ""
+        process.kill()
+        process.wait()
+        assert table() == expected
+        assert jobacct("cancel", "j").returncode == 0
+
+
+def test_pids_come_from_the_tracker_where_there_is_no_cgroup():
+    cgroups = StepCgroups(steerable=True)
+    cgroups.living = lambda: [(SimpleNamespace(process=Process(pid=pid), start_ticks=1), 0) for pid in (7, None)]
+    assert cgroups.pids() == [7]
+
+
 def test_silent_clients_do_not_hold_up_a_limit(tmp_path, state_dir):
     with step(tmp_path, "--time", "2s") as process, contextlib.ExitStack() as stack:
         for _ in range(20):
@@ -159,7 +188,7 @@ def test_an_orphan_that_another_command_is_looking_at_is_still_reached(state_dir
         other = LockFile.of_orphan(str(state_dir / "run/live/j.0"))
         with monkeypatch.context() as patch:
             patch.setattr(time, "sleep", lambda _: other.close())
-            assert [record.state for record in ask_steps("j", "stat")] == ["RUNNING"]
+            assert [answer.record.state for answer in ask_steps("j", "stat")] == ["RUNNING"]
         assert jobacct("cancel", "j").returncode == 0
 
 

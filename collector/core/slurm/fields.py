@@ -1,10 +1,12 @@
 """The columns that `stat` and `acct` share: Slurm's usage columns, and jobacct's own."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from jobacct.collector.core.allocation import requested
 from jobacct.collector.core.record import StepRecord, Usage
 from jobacct.collector.core.slurm import tres
 from jobacct.collector.core.slurm.formats import (
@@ -121,6 +123,18 @@ def _slurm_fields(disk: _Format, disk_average_width: int) -> tuple[Field, ...]:
     )
 
 
+def _allocated_tres(step: StepRecord, options: FormatOptions) -> str:
+    """Without a request, Slurm's default of a CPU for each task."""
+    asked = requested(step)
+    cells = {
+        "cpu": math.ceil(asked.cpus or len(step.tasks) or 1),
+        "gres/gpu": step.request.gpus,
+        "mem": asked.mem_bytes and format_size(math.ceil(asked.mem_bytes / 2**20), options, "M"),
+        "node": step.node.count(",") + 1,
+    }
+    return ",".join(f"{label}={cell}" for label, cell in cells.items() if cell)
+
+
 JOB_ID = Field("JobID", 12, lambda step, _: f"{step.job}.{step.step}" if step.step else step.job, "left")
 
 _JOB_FIELDS = (
@@ -158,5 +172,5 @@ _AFTER_FREQUENCY = [field.name for field in _SSTAT].index("AveCPUFreq") + 1
 # Always blank, as jobacct sets no frequency. They keep the later columns where scripts expect them.
 _REQUESTED_FREQUENCY = [Field(f"ReqCPUFreq{what}", 13, lambda *_: "") for what in ("Min", "Max", "Gov")]
 _SSTAT_DEFAULT = (JOB_ID, *_SSTAT[:_AFTER_FREQUENCY], *_REQUESTED_FREQUENCY, *_SSTAT[_AFTER_FREQUENCY:])
-SSTAT_FIELDS = (*_SSTAT_DEFAULT, *_MORE_FIELDS)
+SSTAT_FIELDS = (*_SSTAT_DEFAULT, *_MORE_FIELDS, Field("AllocTRES", 10, _allocated_tres))
 SSTAT_DEFAULT = ",".join(field.name for field in _SSTAT_DEFAULT)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from jobacct.collector.cli.table import add_table_arguments, print_table
 from jobacct.collector.core.errors import InputError
-from jobacct.collector.core.record import Cpu, Energy, Io, Memory, StepRecord, Usage
+from jobacct.collector.core.record import Cpu, Energy, Io, Limits, Memory, Request, StepRecord, Usage
 from jobacct.collector.core.slurm import formats
 from jobacct.collector.core.slurm.fields import JOB_ID, SSTAT_FIELDS, USAGE_FIELDS
 from jobacct.collector.core.slurm.formats import FormatOptions
@@ -58,6 +58,13 @@ def test_live_averages_are_of_current_values(table):
     words = "-Pn -o MaxRSS,AveRSS,MaxDiskRead,TRESUsageInTot"
     expected = "40M|5M|256K|cpu=01:02:33,energy=12345,fs/disk=1M,mem=20M\n"
     assert table(words, [step("RUNNING")], SSTAT_FIELDS) == expected
+
+
+def test_the_allocation_is_the_request_or_else_the_limits(table):
+    limits = Limits(cpus=3.5, mem_bytes=6144 * MIB)
+    asked = StepRecord(limits=limits, request=Request(cpus=2, mem_bytes=4096 * MIB, gpus=1))
+    lines = table("-Pn -o alloc", [asked, StepRecord(limits=limits), step()], SSTAT_FIELDS).split()
+    assert lines == ["cpu=2,gres/gpu=1,mem=4G,node=1", "cpu=4,mem=6G,node=1", "cpu=4,node=1"]
 
 
 def test_unknown_is_blank_and_is_left_out_of_averages(table):
