@@ -25,13 +25,23 @@ jobacct daemon --metrics :9306 --metrics-token-file /etc/jobacct/metrics.token -
 """
 
 _FILES = {"unit": "jobacct.service", "dashboard": "dashboard.json"}
-_SETTINGS = (*METRICS, "spool", "store_argv", "admin_comment", "freq", "tracker", "memory_peak", "energy", "history")
+_SETTINGS = (
+    "slice",
+    *METRICS,
+    "spool",
+    "store_argv",
+    "admin_comment",
+    "freq",
+    "tracker",
+    "memory_peak",
+    "energy",
+    "history",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--node", metavar="NAME", help="Slurm's name for this node (default: its scope's, or the short host name)")
-    add("--slice", default="system.slice", metavar="CGROUP", help="where slurmstepd.scope is (default: %(default)s)")
     add("--print", choices=_FILES, help="print the systemd unit or the Grafana dashboard, and exit")
     add_options(parser, *_SETTINGS)
 
@@ -41,15 +51,17 @@ class _Formatter(logging.Formatter):
         return f"jobacct: {printable(record.getMessage())}"
 
 
-def _slice_folder(name: str) -> str:
+def _slice_folder(settings: Settings) -> str:
+    name, origin = settings.slice, settings.origins.get("slice", "--slice")
     try:
         hierarchy = find_hierarchy()
     except CgroupError as error:
         raise UnavailableError(str(error)) from error
     path = os.path.normpath(name)
     folder = path if path.startswith(f"{hierarchy.mount_point}/") else hierarchy.folder(name)
-    if not folder or not (name == "system.slice" or os.path.isdir(folder)):  # without systemd, it may come later
-        raise InputError(f"--slice: {name!r} is not a cgroup below {hierarchy.mount_point}")
+    may_come = name.endswith(".slice") or origin.endswith("CgroupSlice")  # with slurmd, which starts after us
+    if not folder or not (may_come or os.path.isdir(folder)):
+        raise InputError(f"{origin}: {name!r} is not a cgroup below {hierarchy.mount_point}")
     return folder
 
 
@@ -87,7 +99,7 @@ def main(args: argparse.Namespace) -> int:
         raise InputError("--spool and --admin-comment take their records from the history; drop --no-history")
     if os.geteuid() != 0:
         raise UnavailableError("the node service needs root; without it, use 'srun jobacct run -- COMMAND'")
-    folder = _slice_folder(args.slice)
+    folder = _slice_folder(settings)
     from jobacct.collector.service.daemon import Service
     from jobacct.collector.service.slurm_step import check_tracker
 

@@ -50,7 +50,7 @@ def load_settings(flags: Mapping[str, object]) -> Settings:
     if settings.slurm_conf:
         from jobacct.collector.config.slurm_files import read_slurm
 
-        settings = _parse(read_slurm(settings.slurm_conf) + entries)
+        settings = _parse(read_slurm(settings.slurm_conf, settings.slurm_protocol) + entries)
     _scale_memory(settings)
     return settings
 

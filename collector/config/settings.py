@@ -73,6 +73,7 @@ class Settings:
     metrics_cert_file: str | None = _option(v.path, None, "FILE", "serve them over TLS, with this PEM certificate")
     metrics_key_file: str | None = _option(v.path, None, "FILE", "the certificate's private key")
     metrics_open: bool = _switch(False, "show every job and its owner to whoever reaches the metrics")
+    slice: str = _option(v.text, "system.slice", "CGROUP", "the cgroup that holds Slurm's slurmstepd.scope")
     spool: str | None = _option(v.path, None, "FOLDER", "also write each finished record to this folder")
     store_argv: bool = _switch(False, "keep the arguments of the jobs that the node service sees")
     admin_comment: bool = _switch(False, "put each job's summary in Slurm's AdminComment")

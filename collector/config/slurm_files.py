@@ -11,6 +11,7 @@ from jobacct.collector.config.text_file import read_text
 from jobacct.collector.core.errors import InputError
 
 _MOST_FILES = 256
+_KILL_WAIT_S = 30
 _PAIR = re.compile(r'\s*([\w.]+)\s*[-+*/]?=\s*(?:"([^"]*)"(?!\S)|(\S*))')
 _MEASURES = {"usepss": "pss", "noshared": "noshared", "noshare": "noshared"}
 _ENERGY_PLUGINS = {"none": "none", "rapl": "rapl", "ipmi": "ipmi", "pm_counters": "pm_counters", "ibmaem": "hwmon"}
@@ -27,24 +28,25 @@ class _Value(NamedTuple):
 _Pairs = dict[str, _Value]  # by lower-case key
 
 
-def read_slurm(path: str) -> list[Assignment]:
+def read_slurm(path: str, release: str | None) -> list[Assignment]:
     """`path` is slurm.conf or its folder. The other two files are read if they are beside it."""
     if os.path.isdir(path):
         path = os.path.join(path, "slurm.conf")
-    entries = list(_from_slurm_conf(_read_pairs(path)))
+    entries = [Assignment("grace", _KILL_WAIT_S, f"{path}: the default of KillWait")]
+    entries += _from_slurm_conf(_read_pairs(path, release))
     energy = next((entry.value for entry in entries if entry.key == "energy"), None)
     if os.path.lexists(cgroup_conf := os.path.join(os.path.dirname(path), "cgroup.conf")):
-        entries += _from_cgroup_conf(_read_pairs(cgroup_conf))
+        entries += _from_cgroup_conf(_read_pairs(cgroup_conf, release))
     # Sites keep this one from users, for the password in it; and users cannot open the BMC anyway.
     gather_conf = os.path.join(os.path.dirname(path), "acct_gather.conf")
     if os.access(gather_conf, os.R_OK, effective_ids=True):
-        entries += _from_acct_gather_conf(_read_pairs(gather_conf), uses_ipmi=energy in (None, "ipmi"))
+        entries += _from_acct_gather_conf(_read_pairs(gather_conf, release), uses_ipmi=energy in (None, "ipmi"))
     return entries
 
 
-def _read_pairs(path: str) -> _Pairs:
+def _read_pairs(path: str, release: str | None) -> _Pairs:
     pairs: _Pairs = {}
-    for line, origin in _lines(path, pairs, []):
+    for line, origin in _lines(path, pairs, [], release):
         position = 0
         while position < len(line):
             match = _PAIR.match(line, position)
@@ -58,7 +60,7 @@ def _read_pairs(path: str) -> _Pairs:
     return {key: value for key, value in pairs.items() if value.text}
 
 
-def _lines(path: str, pairs: _Pairs, opened: list[str]) -> Iterator[tuple[str, str]]:
+def _lines(path: str, pairs: _Pairs, opened: list[str], release: str | None) -> Iterator[tuple[str, str]]:
     """Whole lines without comments, through continuations and includes."""
     opened.append(path)
     pending, first = "", 0
@@ -73,10 +75,20 @@ def _lines(path: str, pairs: _Pairs, opened: list[str]) -> Iterator[tuple[str, s
             if len(opened) >= _MOST_FILES:
                 raise InputError(f"{path}:{first}: more than {_MOST_FILES} includes; does a file include itself?")
             name = include[1].strip('"').replace("%c", pairs.get("clustername", _Value("%c", "")).text.lower())
-            for included in _expand(os.path.join(os.path.dirname(path), name)):
-                yield from _lines(included, pairs, opened)
+            for included in _find_included(name, opened[0], path, release):
+                yield from _lines(included, pairs, opened, release)
         elif line:
             yield line, f"{path}:{first}"
+
+
+def _find_included(name: str, top_file: str, including_file: str, release: str | None) -> list[str]:
+    """From Slurm 23.02 a relative name starts at slurm.conf's folder. Before, it started at the including file's.
+
+    No file says which release reads it, so a name that is in only one of the two places is taken from there.
+    """
+    files = (including_file, top_file) if release and release < "23.02" else (top_file, including_file)
+    first, second = (_expand(os.path.join(os.path.dirname(file), name)) for file in files)
+    return second if not any(map(os.path.lexists, first)) and any(map(os.path.lexists, second)) else first
 
 
 def _expand(pattern: str) -> list[str]:
@@ -119,7 +131,7 @@ def _from_slurm_conf(pairs: _Pairs) -> Iterator[Assignment]:
     if value := pairs.get("acctgatherenergytype"):
         plugins = [word.removeprefix("acct_gather_energy/") for word in value.words()]
         for plugin in plugins:
-            if plugin not in (*_ENERGY_PLUGINS, "gpu", "rsmi", "xcc"):
+            if plugin not in (*_ENERGY_PLUGINS, "gpu", "rsmi", "xcc", "jobacct"):
                 raise InputError(f"{value.origin}: {plugin!r} is not one of Slurm's energy plugins")
         source = next((_ENERGY_PLUGINS[plugin] for plugin in plugins if plugin in _ENERGY_PLUGINS), "auto")
         yield Assignment("energy", source, value.origin)
@@ -134,6 +146,7 @@ def _is_on(pairs: _Pairs, slurm_key: str) -> bool:
 
 
 def _from_cgroup_conf(pairs: _Pairs) -> Iterator[Assignment]:
+    yield from _renamed(pairs, slice="CgroupSlice")
     ram, swap = _is_on(pairs, "ConstrainRAMSpace"), _is_on(pairs, "ConstrainSwapSpace")
     if ram:
         yield from _renamed(pairs, mem_percent="AllowedRAMSpace")
@@ -147,7 +160,7 @@ def _from_cgroup_conf(pairs: _Pairs) -> Iterator[Assignment]:
 
 def _from_acct_gather_conf(pairs: _Pairs, uses_ipmi: bool) -> Iterator[Assignment]:
     yield from _renamed(pairs, ipmi_user="EnergyIPMIUsername", ipmi_password="EnergyIPMIPassword")
-    yield from _renamed(pairs, energy_timeout="EnergyIPMITimeout")
+    yield from _renamed(pairs, energy_start_timeout="EnergyIPMITimeout")
     if uses_ipmi and (value := pairs.get("energyipmifrequency")):
         yield from _energy_period(*value)
     if value := pairs.get("energyipmipowersensors"):
