@@ -1,6 +1,7 @@
 """One collector's hold on the node's hooks: its watches, its ring buffer and its passes of the iterator."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import threading
@@ -64,6 +65,10 @@ class Hooks:
         if fd >= 0:
             self._fds[_MEMORY_LINK] = fd
             self._registry.publish(self._fds)
+
+    def stay(self) -> None:
+        """Hold the hooks with no watch. Others must see us, or they would leave their tidying to the next to come."""
+        next(byte for byte in itertools.count(self._lib.WATCH_SLOTS) if self._registry.take(byte))
 
     @property
     def follows_memory(self) -> bool:

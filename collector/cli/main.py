@@ -26,7 +26,8 @@ COMMANDS = {
     "tree": ("tree", "show a job's processes and what each cost"),
     "merge": ("merge", "fold JSON or packed records into one"),
     "daemon": ("daemon", "account for every Slurm job on this node"),
-    "spank-plugin": ("spank_plugin", "build the Slurm plugin for the installed Slurm"),
+    "spank-plugin": ("spank_plugin", "build the plugin that tells the service of Slurm's steps"),
+    "gather-plugin": ("gather_plugin", "build the plugins that put these figures in sacct and sstat"),
     "config": ("config", "print the settings in force and where each came from"),
     "doctor": ("doctor", "say what this host allows, and how to get the rest"),
     "completion": ("completion", "print a shell completion script"),
@@ -72,7 +73,7 @@ def command_parser(name: str) -> argparse.ArgumentParser:
 
 
 def _overview() -> str:
-    rows = "".join(f"  {name:14}{summary}\n" for name, (_, summary) in COMMANDS.items())
+    rows = "".join(f"  {name:15}{summary}\n" for name, (_, summary) in COMMANDS.items())
     return (
         "usage: jobacct COMMAND [options]\n\nTell what a job really used, and hold it to its limits.\n\n"
         f"commands:\n{rows}\nexample:\n  jobacct run --mem 4G -- make -j8\n\n"

@@ -21,12 +21,14 @@ from jobacct.collector.energy.meter import EnergyMeter
 from jobacct.collector.history.sender import Sender
 from jobacct.collector.history.writer import store_final
 from jobacct.collector.host.worker import Worker
-from jobacct.collector.service import messages, recovery
-from jobacct.collector.service.comment import Commenter
+from jobacct.collector.service import messages, recovery, replies
 from jobacct.collector.service.inotify import CHILDREN, Inotify
+from jobacct.collector.service.join import Joiner
+from jobacct.collector.service.mailbox import Mailbox
 from jobacct.collector.service.slurm_cgroups import Site, SlurmCgroups
-from jobacct.collector.service.slurm_step import Context, NodeJob, SlurmStep
+from jobacct.collector.service.slurm_step import Call, Context, NodeJob, SlurmStep
 from jobacct.collector.step.plan import policy_of
+from jobacct.collector.trackers.choice import keep_ready
 
 _COUNTER_S = 30.0
 _RESCAN_S = 1.0
@@ -64,7 +66,7 @@ class Service:
         self.counts: Counter[str] = Counter()
         self.meter = EnergyMeter(settings)
         self._sender = Sender(policy_of(settings), _warn, lasting=True) if settings.spool else None
-        self._mailbox = messages.Mailbox()
+        self._mailbox = Mailbox()
         self._inotify = Inotify()
         self.tree = SlurmCgroups(self._inotify, slice_folder, node, self._follow, self._changed, self._gone)
         self._context = Context(
@@ -79,7 +81,8 @@ class Service:
         self._stopping = False
         self._recoverer = Worker("recovery", self._fault)
         self._ticker, self._next_tick_s = Worker("tick", self._fault), time.monotonic()
-        self._commenter = Commenter(settings) if settings.admin_comment else None
+        self._joiner = Joiner(settings, self._sender, _warn)
+        self._metering, self._metered_since_s = Worker("meter", self._fault), time.monotonic()
 
     def run(self, ready: Callable[[], None]) -> None:
         """Until a signal. Running steps are then left as a crash would leave them, for the next service to take up."""
@@ -94,7 +97,10 @@ class Service:
         self._listen(self._inotify.fd, self._inotify.dispatch)
         self._listen(self._bell, self._run_posted)
         self._inotify.watch(self._mailbox.left_folder, CHILDREN, self._recover_soon)
+        release_tracker = keep_ready(self.settings)
         self.meter.start()
+        self._metered_since_s = time.monotonic()
+        self._joiner.start()
         self.tree.rescan()
         self._starting = False
         self._recover_soon()
@@ -116,6 +122,7 @@ class Service:
                     self._fault(error)
                     time.sleep(0.01)  # out of descriptors, the socket would be ready again at once
         self._leave()
+        release_tracker()
 
     def _leave(self) -> None:
         self._mailbox.socket.close()
@@ -156,7 +163,7 @@ class Service:
         for step in list(self.steps.values()):
             step.tick(now)
 
-    # The plugin
+    # The plugins
 
     def _accept(self) -> None:
         while connection := self._mailbox.accept():
@@ -168,15 +175,40 @@ class Service:
             undo.enter_context(connection)
             if not (data := connection.recv(messages.LARGEST)):
                 return
-            message = messages.parse(data)
-            if not (site := self.tree.site_of(message.cgroup)):
-                raise InputError(f"the plugin names {message.cgroup}, which is not watched; see --slice and --node")
-            self.counts["messages"] += 1
-            if message.cgroup_id not in self.steps:
-                self.tree.catch_up(site)
-            if step := self.steps.get(message.cgroup_id):
-                step.hear(messages.Call(message, connection))
-                undo.pop_all()
+            try:
+                request = messages.parse(data)
+            except InputError as error:
+                is_version = isinstance(error, messages.VersionError)
+                replies.refuse(connection, "version" if is_version else "malformed", str(error))
+                raise
+            if isinstance(request, messages.NodeQuery):
+                self._metering.submit(lambda: self._answer_node(connection))
+            elif not (step := self._step_for(request, connection)):
+                return
+            elif isinstance(request, messages.StepQuery):
+                step.ask(request, connection)
+            else:
+                step.hear(Call(request, connection))
+            undo.pop_all()
+
+    def _step_for(self, request: messages.Message | messages.StepQuery, connection: socket.socket) -> SlurmStep | None:
+        is_query = isinstance(request, messages.StepQuery)
+        if not (site := self.tree.site_of(request.cgroup)):
+            error = InputError(f"a plugin names {request.cgroup[:500]}, which is not watched", "see --slice and --node")
+            if is_query:
+                replies.refuse(connection, "unknown-step", str(error))
+            raise error
+        self.counts["messages"] += not is_query
+        if request.cgroup_id not in self.steps:
+            self.tree.catch_up(site)
+        if not (step := self.steps.get(request.cgroup_id)) and is_query:
+            replies.refuse(connection, "unknown-step", "the step is not followed")
+        return step
+
+    def _answer_node(self, connection: socket.socket) -> None:
+        with connection:
+            reading = self.meter.update()
+            replies.answer(connection, replies.node_fields(reading, time.monotonic() - self._metered_since_s))
 
     def _recover_soon(self) -> None:
         self._recoverer.submit(self._recover)
@@ -229,7 +261,7 @@ class Service:
         previous = self._previous_runs.get(cgroup_id, recovery.PreviousRun()) if self._starting else None
         step = SlurmStep(cgroup, site, job, self._context, previous)
         self.steps[cgroup_id], self.jobs[site.job_folder] = step, job
-        job.steps.add(cgroup_id)
+        job.steps[cgroup_id] = step
         step.look()
 
     def _has_room(self) -> bool:
@@ -249,18 +281,21 @@ class Service:
     def _began(self, step: SlurmStep) -> None:
         """On the step's thread."""
         self._post(lambda: self._look_at_extern(step.job))
+        if step.record:
+            self._joiner.step_began(step.record)
 
     def _look_at_extern(self, job: NodeJob) -> None:
         """Its owner is known by now."""
-        for cgroup_id in job.steps:
-            if self.steps[cgroup_id].site.step == "extern" and not self.steps[cgroup_id].record:
-                self.steps[cgroup_id].look()
+        for step in job.steps.values():
+            if step.site.step == "extern" and not step.record:
+                step.look()
 
     def _ended(self, step: SlurmStep) -> None:
         """On the step's thread."""
         self._post(lambda: self._drop(step))
 
     def _count(self, record: StepRecord) -> None:
+        self._joiner.step_ended(record)
         self.ended[record.state] += 1
         self.counts["incomplete"] += not record.quality.complete
         self.counts["lost_events"] += record.quality.lost_events or 0
@@ -276,11 +311,9 @@ class Service:
         if step.missed:
             self.counts["missed"] += 1
             log.warning("step %s.%s ended before it could be followed; install the SPANK plugin", site.job, site.step)
-        job.steps.remove(step.id)
+        del job.steps[step.id]
         if not job.steps:
             del self.jobs[job.folder]
-            if self._commenter and job.leads and job.facts:
-                self._commenter.add(job.facts.job, job.facts.uid)
         self._recover_soon()
 
     def unsent(self) -> int | None:

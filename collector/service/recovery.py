@@ -14,7 +14,7 @@ from jobacct.collector.history.store import Store
 from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.users import user_name
-from jobacct.collector.service.messages import Facts, Message
+from jobacct.collector.service.messages import Facts, Message, identity_of
 from jobacct.collector.service.slurm_cgroups import Site
 from jobacct.collector.step.lock_file import LockFile, lock_paths
 from jobacct.collector.step.orphan import Orphan
@@ -76,12 +76,14 @@ def resumed_facts(facts: Facts, found: Facts | None, earlier: StepRecord | None)
         argv=tuple(earlier.command),
         cpus=int(earlier.limits.cpus or 0) or None,
         mem_bytes=earlier.limits.mem_bytes,
+        identity=identity_of(earlier),
     )
 
 
 def bare_record(facts: Facts, site: Site, cgroup_id: int) -> StepRecord:
     """The checkpoint of a step that has none."""
-    record = StepRecord(job=facts.job, step=site.step, node=site.node, command=facts.command(False))
+    record = StepRecord(job=facts.job or site.job, step=site.step, node=site.node, **dict(facts.identity))
+    record.command = facts.command(False)
     record.uid, record.user, record.start_unix_s = facts.uid, user_name(facts.uid), facts.start_unix_s
     record.container, record.limits = (
         Container(cgroup_id, site.path),
@@ -97,8 +99,15 @@ def conclude_unseen(facts: Facts, site: Site, cgroup_id: int) -> StepRecord:
     return conclude(record, {}, Exits(), Unwatched.TOO_SHORT)
 
 
+def conclude_unlaunched(message: Message, counters: Figures, site: Site) -> StepRecord:
+    """Nothing ran, so nothing was missed."""
+    return conclude(bare_record(message.facts, site, message.cgroup_id), counters, message.exits())
+
+
 def conclude_left(message: Message, counters: Figures, site: Site) -> StepRecord | None:
     """A step's end, from what the plugin left. None if the history has its exit already."""
+    if not message.launched:
+        return conclude_unlaunched(message, counters, site)
     facts = message.facts
     runs = stored_runs(facts, site, message.cgroup_id)
     earlier = [run for run in runs if run.end_unix_s is not None and run.end_unix_s < facts.start_unix_s]

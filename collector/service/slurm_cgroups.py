@@ -14,7 +14,7 @@ from jobacct.collector.service.inotify import CHANGED, CHILDREN, Inotify
 
 _SCOPE = r"(?:(?P<node>[\w.-]+)_)?slurmstepd\.scope"
 _JOB = r"job_(?P<job>[0-9]{1,10})|(?P<sluid>s[0-9A-HJKMNP-TV-Z]{13})"
-_STEP = r"step_(?P<step>[a-z0-9]{1,32})"
+_STEP = r"step_(?P<step>[a-z0-9]{1,32}(?:\+[0-9]{1,10})?)"  # "+1": a component of a heterogeneous step
 _LEVELS = [re.compile(pattern, re.ASCII) for pattern in (_SCOPE, _JOB, _STEP, "user")]
 _WHOLE = re.compile(f"{_SCOPE}/(?:{_JOB})/{_STEP}/user", re.ASCII)
 

@@ -1,6 +1,7 @@
 """One Slurm step, from its cgroup's appearance to its record."""
 
 import contextlib
+import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,12 +13,15 @@ from jobacct.collector.config import Settings
 from jobacct.collector.core.ending import Exits
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.record import StepRecord
+from jobacct.collector.history.jobs import known
 from jobacct.collector.history.sender import Sender
 from jobacct.collector.host.worker import Work, Worker
-from jobacct.collector.service import recovery
+from jobacct.collector.service import recovery, replies
 from jobacct.collector.service.discover import discover, limits_of, task_folder
-from jobacct.collector.service.messages import Call, Facts, Mailbox
+from jobacct.collector.service.mailbox import Mailbox
+from jobacct.collector.service.messages import Facts, Message, StepQuery
 from jobacct.collector.service.slurm_cgroups import Site
+from jobacct.collector.step.account import cgroup_figures
 from jobacct.collector.step.plan import Plan
 from jobacct.collector.step.running import RunningStep
 from jobacct.collector.step.tasks import FoundTask
@@ -48,9 +52,24 @@ class NodeJob:
     folder: str
     node: str
     facts: Facts | None = None  # of its first step
-    steps: set[int] = field(default_factory=set)
+    steps: "dict[int, SlurmStep]" = field(default_factory=dict)  # by cgroup id. Only the service's loop changes it
     ended_joules: dict[int | None, float] = field(default_factory=dict)  # by cgroup id
-    leads: bool = False  # this is the first node of one of its steps
+
+    def joules(self) -> float | None:
+        """The shares of all its steps so far, as last read."""
+        records = {step.id: step.final or step.record for step in list(self.steps.values())}
+        shares = {key: record.energy.joules for key, record in records.items() if record} | self.ended_joules
+        return known(sum, shares.values())  # type: ignore[no-any-return]
+
+
+class Call(NamedTuple):
+    """A message whose sender may still be waiting."""
+
+    message: Message
+    connection: socket.socket
+
+    def answer(self) -> bool:
+        return replies.answer(self.connection, [("cgroup_id", self.message.cgroup_id)])
 
 
 class Context(NamedTuple):
@@ -102,6 +121,32 @@ class SlurmStep:
                     self._start(call) if call.message.event == "start" else self._end(call)
 
         self._worker.submit(handle)
+
+    def ask(self, query: StepQuery, connection: socket.socket) -> None:
+        def handle() -> None:
+            with connection:
+                if self._step and not self._over:
+                    replies.answer(connection, self._reading(self._step, query))
+                else:
+                    replies.refuse(connection, "unknown-step", "the step's tasks are not running")
+
+        self._worker.submit(handle)
+
+    def _reading(self, step: RunningStep, query: StepQuery) -> list[replies.Field]:
+        fields: list[replies.Field] = [("cgroup_id", self.id)]
+        if not query.only_tasks:
+            record = step.latest
+            if not record or not query.max_age_s or step.elapsed_s - (record.elapsed_s or 0) > query.max_age_s:
+                record = step.read()
+                if self.site.step == "extern" and record.energy.source:  # it stands for the whole job
+                    for other in set(self.job.steps.values()) - {self}:
+                        other.refresh()
+            fields += replies.energy_fields(record, self.job.joules())
+        whole, tasks = step.figures(query.pids, afresh=query.only_tasks)
+        fields += () if query.only_tasks else replies.usage_fields(whole)
+        for pid, figures in zip(query.pids, tasks, strict=True):
+            fields += ("task", pid), *replies.usage_fields(figures)
+        return fields
 
     def tick(self, now: float) -> None:
         if self._step and self._step.needs_turn(now):
@@ -170,8 +215,8 @@ class SlurmStep:
                 step.read() if is_extern else self._end()
                 return
         written_down = self._previous and self._previous.facts
-        known = written_down or self.job.facts
-        facts, waiting = discover(self.site, self._cgroup, known.uid if known else None)
+        first = written_down or self.job.facts
+        facts, waiting = discover(self.site, self._cgroup, first.uid if first else None)
         if step and facts:
             self._follow(facts).sample()
         taken = step or (self._previous and self._take_up(written_down, facts))
@@ -204,10 +249,10 @@ class SlurmStep:
         if self._step:
             self._step.begin(tasks)
             return self._step
-        site, settings, known = self.site, self._context.settings, self.job.facts or facts
+        site, settings, first = self.site, self._context.settings, self.job.facts or facts
         plan = Plan(
             settings,
-            facts.job if facts.job.isdecimal() else known.job,
+            facts.job if facts.job.isdecimal() else first.job or site.job,
             site.step,
             facts.uid,
             facts.command(settings.store_argv),
@@ -220,6 +265,7 @@ class SlurmStep:
             ring_bytes=_RING_BYTES,
             borrowed=site.path,
             limits=limits_of((site.path, site.job_folder), facts),
+            identity=facts.identity,
             earlier=earlier,
             sender=self._context.sender,
         )
@@ -228,8 +274,7 @@ class SlurmStep:
             step.finish()
             raise InputError("its cgroup was replaced by another")
         step.write_down(announced=self._announced)
-        self._step, self.job.facts = step, known
-        self.job.leads |= facts.node_id == 0 and site.step != "extern"
+        self._step, self.job.facts = step, first
         step.begin(tasks)
         self._context.began(self)
         return step
@@ -242,6 +287,10 @@ class SlurmStep:
         try:
             if self._step:
                 self._finish(self._step, call)
+            elif call and not call.message.launched:
+                counters = cgroup_figures(self._cgroup, with_pressure=True)
+                self._context.store(recovery.conclude_unlaunched(call.message, counters, self.site))
+                call.answer()
             elif not call and not self._context.mailbox.read_left(self.id):
                 self._miss()
         finally:
@@ -255,8 +304,8 @@ class SlurmStep:
     def _miss(self) -> None:
         if self._previous and self._previous.facts:  # the history has its checkpoint
             return
-        known = self.job.facts
-        facts = known and Facts(known.job, known.uid, self._appeared_unix_s)
+        first = self.job.facts
+        facts = first and Facts(first.job, first.uid, self._appeared_unix_s)
         self.missed = not (facts and recovery.stored_runs(facts, self.site, self.id))
         if facts and self.missed:
             self._context.store(recovery.conclude_unseen(facts, self.site, self.id))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from jobacct.cgroup import readers
 from jobacct.cgroup.group import Cgroup
-from jobacct.collector.core.figures import COUNTERS, PEAKS, Figures, lower_bounds
+from jobacct.collector.core.figures import COUNTERS, PEAKS, Figures, lower_bounds, merged_by
 from jobacct.collector.core.record import StepRecord, Usage
 from jobacct.collector.host import procfs
 from jobacct.collector.host.folders import sysfs
@@ -13,6 +13,7 @@ from jobacct.collector.trackers.base import ScopeReading, has_memcg
 from jobacct.collector.trackers.table import Scope
 
 _NEVER_FALL = ("cpu.total_s", "io.read_bytes", "io.write_bytes", "memory.major_faults")
+_LEVELS = frozenset(merged_by("latest"))
 _TRACKERS_COUNTERS = [key for key in COUNTERS if key.startswith(("io.", "processes.count"))]
 
 
@@ -73,8 +74,8 @@ class Account:
         for key, used in self.baseline.items():
             if key in figures:
                 figures[key] = max(figures[key][0] - used, 0), figures[key][1]
-        if self.gap:
-            figures = {key: (value, "sampled") for key, (value, _) in figures.items()}
+        if self.gap:  # a lower bound of 0 says nothing
+            figures = {key: (value, "sampled") for key, (value, _) in figures.items() if value or key in _LEVELS}
         if cgroup:
             self._overlay(figures, cgroup)
         self._weigh_frequency(figures, reading.busy_cpus)

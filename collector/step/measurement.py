@@ -1,5 +1,6 @@
 """One step's clock, tasks and readings. Not thread-safe: `RunningStep` holds the lock."""
 
+import copy
 import os
 import time
 from collections.abc import Callable
@@ -163,6 +164,12 @@ class Measurement:
                 "the cgroup was removed before the last reading, so its figures are the last seen", incomplete=True
             )
 
+    def read_tasks(self, tasks: list[Task]) -> None:
+        if tasks := [task for task in tasks if not task.retired]:
+            readings = self.tracker.read_tasks([task.scope for task in tasks])
+            for task in tasks:
+                task.update(readings[task.scope])
+
     def sample(self) -> StepRecord:
         self.read(new_interval=True)
         record = self.record()
@@ -173,6 +180,8 @@ class Measurement:
         """As of the last reading."""
         plan = self.plan
         record = StepRecord(job=plan.job, step=self.id, node=self.node, command=list(plan.command))
+        for key, value in plan.identity:
+            setattr(record, key, copy.copy(value))
         record.user, record.uid, record.reason, record.oom = self._user, plan.uid, self.reason, self.oom
         record.start_unix_s, record.limits = self.start_unix_s, Limits(**self.limits.to_dict())
         record.elapsed_s, record.suspended_s = round(self.elapsed_s(), 6), round(self.suspended_s(), 6)

@@ -38,6 +38,7 @@ class Plan(NamedTuple):
     ring_bytes: int = 2 << 20
     borrowed: str | None = None  # somebody else's cgroup, which is only read
     limits: Limits | None = None  # what somebody else enforces there
+    identity: Sequence[tuple[str, object]] = ()  # what the scheduler said of the job: fields of the record, by name
     earlier: StepRecord | None = None  # the last that a previous collector knew of the step
     sender: "Sender | None" = None  # one that outlasts the step
 

@@ -205,6 +205,15 @@ class RunningStep:
             self.latest = self.ending.record if self.ending else self._step.record()
             return self.latest
 
+    def figures(self, pids: Sequence[int], afresh: bool = False) -> tuple[Figures, list[Figures]]:
+        """The step's and these tasks', as last read. With `afresh`, these tasks are read first, and nothing else is."""
+        with self._locked():
+            found = [self._tasks.by_rank(pid) for pid in pids]
+            if afresh:
+                with contextlib.suppress(StepEndedError), self._changing():
+                    self._step.read_tasks([task for tasks in found for task in tasks])
+            return self._step.account.figures, [tasks[0].figures if tasks else {} for tasks in found]
+
     def _read(self) -> None:
         with contextlib.suppress(StepEndedError), self._changing():
             self._idle.before_reading()

@@ -74,6 +74,7 @@ class Tasks:
                 new.append((self._new(rank, node_id, cgroup), pid))
         for task, pid in new:
             self._place(task, pid, fresh=False)
+            self._by_pid[pid] = task
 
     def _new(self, rank: int, node_id: int, cgroup: Cgroup | None = None) -> Task:
         """Watched from now on, so that a process made inside its cgroup is followed from its first instruction."""

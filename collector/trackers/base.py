@@ -1,6 +1,7 @@
 """What every tracker does. Calls come with the step's lock held."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 from resource import struct_rusage
 from typing import NamedTuple
 
@@ -38,6 +39,11 @@ class Tracker(ABC):
     blind_spot: str | None = None  # why even the step's totals may fall short; the record is then incomplete
     remark: str | None = None  # for the record's notes
 
+    @classmethod
+    def keep_ready(cls, settings: Settings) -> Callable[[], None]:
+        """Load what steps share, and keep it loaded between them. Returns what lets it go."""
+        return lambda: None
+
     @abstractmethod
     def add_task(self, task: Scope) -> None:
         """Called before the task's process exists, or before it joins `task.cgroup`."""
@@ -57,6 +63,10 @@ class Tracker(ABC):
     @abstractmethod
     def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
         """For the step and each task. `new_interval` starts `memory.interval_peak_bytes` afresh after this reading."""
+
+    def read_tasks(self, tasks: Collection[Scope]) -> dict[Scope, ScopeReading]:
+        """For at least these. A tracker that can do so spends nothing on the others."""
+        return self.read(new_interval=False)
 
     @abstractmethod
     def living(self) -> list[Living]:

@@ -3,14 +3,15 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from jobacct.bpf.hooks import Hooks
-from jobacct.bpf.libbpf import BpfError, library
+from jobacct.bpf.libbpf import BpfError, ffi, library
 from jobacct.bpf.loader import LibbpfLoader, Loader
 from jobacct.bpf.registry import FOLDER
 from jobacct.cgroup import readers
+from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.record import Source
@@ -68,6 +69,13 @@ class BpfTracker(Tracker):
                 raise
         if not self._hooks.shared:
             self.remark = f"this step has hooks of its own, as those of the node could not be reached in {FOLDER}"
+
+    @classmethod
+    def keep_ready(cls, settings: Settings) -> Callable[[], None]:
+        with _translated():
+            hooks = Hooks(cls._loader(), memory=settings.memory_peak == "exact")
+        hooks.stay()
+        return hooks.close
 
     def _watch(self, scope: Scope, **options: Any) -> Any:
         assert scope.cgroup
@@ -159,25 +167,38 @@ class BpfTracker(Tracker):
         self._catch_up()
         step = self._watches[self._step]
         self.lost_events = step.lost + step.untracked
-        readings = {}
-        for scope, watch in self._watches.items():
-            ended, anon_before = before[scope]
-            figures = _totals(watch, ended, "sampled" if watch.untracked else "exact")
-            if watch.crowded:
-                figures["memory.peak_bytes"] = watch.peak_pages * PAGE, "sampled"
-            elif watch.flags & self._lib.WATCH_MEMORY:
-                self._mend_drift(scope, min(anon_before, watch.anon_pages))
-                figures |= self._memory(watch, new_interval)
-            elif scope not in self._sampled and watch.running <= 0:
-                if largest := self._table.largest_bytes(None if scope is self._step else scope):
-                    figures["memory.peak_bytes"] = largest, "sampled"
-            elif new_interval:
-                self._sampled.add(scope)
-            readings[scope] = ScopeReading(figures, tuple(watch.living.busy_cpu)[: watch.living.busy_threads])
+        readings = {scope: self._reading(scope, *before[scope], new_interval) for scope in self._watches}
         if self._by_ancestry or len(self._table.living) > step.running + 1000:  # the second: ends were lost
             living = self.living()
             readings |= {task: ScopeReading(family_figures(self._table, task, living)) for task in self._by_ancestry}
         return readings
+
+    def read_tasks(self, tasks: Collection[Scope]) -> dict[Scope, ScopeReading]:
+        """A task with no process left needs no pass over the node's threads."""
+        watches = {task: self._watches.get(task) for task in tasks}
+        if any(not w or w.running > 0 or w.untracked or not w.flags & self._lib.WATCH_MEMORY for w in watches.values()):
+            return self.read(new_interval=False)
+        readings = {}
+        for task in tasks:
+            watch = self._watches[task]
+            watch.living = ffi.new("struct living *")[0]
+            readings[task] = self._reading(task, _counters(watch.ended), watch.anon_pages, new_interval=False)
+        return readings
+
+    def _reading(self, scope: Scope, ended: tuple[int, ...], anon_before: int, new_interval: bool) -> ScopeReading:
+        watch = self._watches[scope]
+        figures = _totals(watch, ended, "sampled" if watch.untracked else "exact")
+        if watch.crowded:
+            figures["memory.peak_bytes"] = watch.peak_pages * PAGE, "sampled"
+        elif watch.flags & self._lib.WATCH_MEMORY:
+            self._mend_drift(scope, min(anon_before, watch.anon_pages))
+            figures |= self._memory(watch, new_interval)
+        elif scope not in self._sampled and watch.running <= 0:
+            if largest := self._table.largest_bytes(None if scope is self._step else scope):
+                figures["memory.peak_bytes"] = largest, "sampled"
+        elif new_interval:
+            self._sampled.add(scope)
+        return ScopeReading(figures, tuple(watch.living.busy_cpu)[: watch.living.busy_threads])
 
     def _visit(self) -> None:
         """Fill each watch's `living`."""

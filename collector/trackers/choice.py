@@ -1,7 +1,11 @@
 """Picks a tracker by trying each, best first."""
 
+import contextlib
 import importlib
+from collections.abc import Callable
+from typing import Any
 
+from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.trackers.base import Setup, Tracker
 
@@ -9,12 +13,25 @@ from jobacct.collector.trackers.base import Setup, Tracker
 TRACKERS = {"bpf": "BpfTracker", "bcc": "BccTracker", "netlink": "NetlinkTracker", "proc": "ProcTracker"}
 
 
+def _class_named(name: str) -> Any:
+    return getattr(importlib.import_module(f"{__package__}.{name}"), TRACKERS[name])
+
+
 def open_named(name: str, setup: Setup) -> Tracker:
     try:
-        tracker: Tracker = getattr(importlib.import_module(f"{__package__}.{name}"), TRACKERS[name])(setup)
+        tracker: Tracker = _class_named(name)(setup)
     except (ImportError, OSError) as error:
         raise UnavailableError(str(error)) from error
     return tracker
+
+
+def keep_ready(settings: Settings) -> Callable[[], None]:
+    """So that no step waits for its tracker to load. Returns what lets it go."""
+    for name in TRACKERS if settings.tracker == "auto" else (settings.tracker,):
+        with contextlib.suppress(ImportError, OSError, UnavailableError):  # each step's record will say why
+            release: Callable[[], None] = _class_named(name).keep_ready(settings)
+            return release
+    return lambda: None
 
 
 def open_tracker(setup: Setup) -> tuple[Tracker, str]:

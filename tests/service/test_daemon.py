@@ -372,7 +372,7 @@ def test_only_root_is_heard_and_nonsense_is_refused(top, daemon):
     assert call_as_user(ANN, as_ann) in ("", "BrokenPipeError", "ConnectionResetError")
     good = step.message("start")
     for bad in b"\xff", good.replace(b"uid=0", b"uid=x"), good.replace(b"/job_1/", b"/job_1/../job_1/"):
-        assert send(daemon, bad) == b""
+        assert b"status=ok" not in send(daemon, bad)
     step.start(daemon).end(daemon)
     assert ended_job(daemon.state_dir, 1).total.quality.complete
     assert all(cause in daemon.log() for cause in ("rebuild the plugin", "malformed", "not watched"))

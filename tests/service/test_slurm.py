@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jobacct.collector.service.plugin import build
+from jobacct.collector.service.plugins.build import SPANK, build
 from tests.support.service import Daemon, ended_job, jobs_in
 from tests.support.slurm_cluster import PATIENCE_S, wait_for
 from tests.support.steps import JOBACCT, jobacct, near
@@ -38,7 +38,7 @@ def cluster(slurm):
             daemon.launch()
             stack.callback(daemon.stop)
             (HOME / "sockets" / node).symlink_to(daemon.folder)
-        PLUGIN.write_bytes(build(None))
+        PLUGIN.write_bytes(build(SPANK))
         for daemon in daemons.values():
             daemon.wait_until_ready()
 

@@ -22,9 +22,9 @@ from jobacct.cgroup.hierarchy import find_hierarchy
 from jobacct.collector.config import load_settings
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.reader import History
-from jobacct.collector.service.messages import Call, parse
+from jobacct.collector.service.messages import parse
 from jobacct.collector.service.slurm_cgroups import Site
-from jobacct.collector.service.slurm_step import Context, NodeJob, SlurmStep
+from jobacct.collector.service.slurm_step import Call, Context, NodeJob, SlurmStep
 from tests.support.steps import JOBACCT, PATIENCE_S, wait_until
 
 _STEPD = 'exec 3<&0; (read go <&3 && exec "$@" <&3 > /dev/null) & echo $!; wait $!'
@@ -190,7 +190,7 @@ def send(daemon, data, wait=True):
         connection.settimeout(PATIENCE_S)
         connection.connect(str(daemon.folder / "socket"))
         connection.send(data)
-        return wait and connection.recv(1)
+        return wait and connection.recv(1 << 18)
 
 
 def checkpoint(daemon, job, enough=lambda record: record.tasks):

@@ -1,0 +1,1 @@
+"""The plugins that Slurm loads, in C, and their build."""

@@ -1,0 +1,214 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+#define _GNU_SOURCE
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <slurm/slurm.h>
+
+#include "record.h"
+
+/* Exported by libslurmfull, but in no installed header. */
+int jobacctinfo_setinfo(void *record, enum jobacct_data_type kind, void *data, uint16_t protocol);
+int jobacctinfo_getinfo(void *record, enum jobacct_data_type kind, void *data, uint16_t protocol);
+
+#define MOST_TRES 4096
+#define LARGEST_FRAME (1 << 20)
+#define PROTOCOL ((uint16_t)(slurm_api_version() >> 16 << 8))
+
+enum offset { USER_TIME = 1, SYSTEM_TIME = 13, FREQUENCY = 25, JOULES = 29, TRES_IDS = 37 };
+enum array { MOST, MOST_NODE, MOST_TASK, LEAST, LEAST_NODE, LEAST_TASK, TOTAL, ARRAYS };
+
+static uint64_t get(const unsigned char *at, int bytes)
+{
+	uint64_t value = 0;
+
+	while (bytes--)
+		value = value << 8 | *at++;
+	return value;
+}
+
+static void put(unsigned char *at, int bytes, uint64_t value)
+{
+	for (; bytes--; value >>= 8)
+		at[bytes] = value;
+}
+
+static size_t head_size(uint32_t count)
+{
+	return TRES_IDS + 4 + 4 * count;
+}
+
+static size_t array_size(uint32_t count)
+{
+	return 4 + 8 * count;
+}
+
+static size_t frame_size(uint32_t count)
+{
+	return head_size(count) + 4 + 2 * ARRAYS * array_size(count);
+}
+
+/* Where an array begins, with its count. */
+static unsigned char *array_at(const struct record *record, int index)
+{
+	return record->frame + head_size(record->tres_count) + 4 + index * array_size(record->tres_count);
+}
+
+static unsigned char *slot(const struct record *record, enum direction direction, enum array array, enum tres tres)
+{
+	return array_at(record, direction * ARRAYS + array) + 4 + 8 * tres;
+}
+
+int open_frame_file(void)
+{
+	return memfd_create("jobacct", MFD_CLOEXEC);
+}
+
+/* Drops the list of names, which lies between the head and the arrays. False for a layout that we do not know. */
+static bool take_frame(struct record *record, size_t length)
+{
+	unsigned char *frame = record->frame, *names;
+	size_t names_size;
+	uint32_t count;
+
+	if (length < head_size(0) || frame[0] != 1)
+		return false;
+	count = record->tres_count = get(frame + TRES_IDS, 4);
+	if (count <= TRES_PAGES || count > MOST_TRES || length < frame_size(count))
+		return false;
+	names = frame + head_size(count);
+	names_size = length - frame_size(count) + 4;
+	record->has_gpu_tres = memmem(names, names_size, "gpumem", 7) || memmem(names, names_size, "gpuutil", 8);
+	memmove(names + 4, names + names_size, 2 * ARRAYS * array_size(count));
+	put(names, 4, NO_VAL);
+	for (int i = 0; i < 2 * ARRAYS; i++)
+		if (get(array_at(record, i), 4) != count)
+			return false;
+	for (int i = 0; i <= TRES_PAGES; i++)
+		if (get(frame + TRES_IDS + 4 + 4 * i, 4) != i + 1u)
+			return false;
+	return true;
+}
+
+bool load_record(int file, void *slurms, struct record *record)
+{
+	int length;
+
+	*record = (struct record){.slurms = slurms};
+	if (lseek(file, 0, SEEK_SET) || jobacctinfo_setinfo(slurms, JOBACCT_DATA_PIPE, &file, PROTOCOL) ||
+	    pread(file, &length, sizeof(length), 0) != sizeof(length) || length <= 0 || length > LARGEST_FRAME)
+		return false;
+	if ((record->frame = malloc(length)) && pread(file, record->frame, length, sizeof(length)) == length &&
+	    take_frame(record, length))
+		return true;
+	drop_record(record);
+	return false;
+}
+
+void store_record(int file, struct record *record)
+{
+	int length = frame_size(record->tres_count);
+
+	if (pwrite(file, &length, sizeof(length), 0) == sizeof(length) &&
+	    pwrite(file, record->frame, length, sizeof(length)) == length && !lseek(file, 0, SEEK_SET))
+		jobacctinfo_getinfo(record->slurms, JOBACCT_DATA_PIPE, &file, PROTOCOL);
+	drop_record(record);
+}
+
+void drop_record(struct record *record)
+{
+	free(record->frame);
+	record->frame = NULL;
+}
+
+struct times get_times(const struct record *record)
+{
+	const unsigned char *user = record->frame + USER_TIME, *system = record->frame + SYSTEM_TIME;
+
+	return (struct times){get(user, 8) * 1000000 + get(user + 8, 4), get(system, 8) * 1000000 + get(system + 8, 4)};
+}
+
+void set_times(struct record *record, struct times times)
+{
+	put(record->frame + USER_TIME, 8, times.user_us / 1000000);
+	put(record->frame + USER_TIME + 8, 4, times.user_us % 1000000);
+	put(record->frame + SYSTEM_TIME, 8, times.system_us / 1000000);
+	put(record->frame + SYSTEM_TIME + 8, 4, times.system_us % 1000000);
+}
+
+uint64_t get_rank(const struct record *record)
+{
+	return get(slot(record, IN, MOST_TASK, TRES_CPU), 8);
+}
+
+/* A task's least is its most: it means something only among tasks. */
+static void set_tres(struct record *record, enum direction direction, enum tres tres, uint64_t total, uint64_t most)
+{
+	put(slot(record, direction, TOTAL, tres), 8, total);
+	put(slot(record, direction, MOST, tres), 8, most);
+	put(slot(record, direction, LEAST, tres), 8, most);
+}
+
+static uint64_t larger(uint64_t one, uint64_t other)
+{
+	return one == UNKNOWN || (other != UNKNOWN && other > one) ? other : one;
+}
+
+static void put_counter(struct record *record, enum direction direction, enum tres tres, uint64_t value, bool complete)
+{
+	if (!complete || value == UNKNOWN)
+		value = larger(value, get(slot(record, direction, MOST, tres), 8));
+	set_tres(record, direction, tres, value, value);
+}
+
+static void put_level(struct record *record, enum tres tres, uint64_t level, uint64_t peak, bool complete, bool ended)
+{
+	uint64_t stock_level = get(slot(record, IN, TOTAL, tres), 8);
+
+	if (!complete || peak == UNKNOWN)
+		peak = larger(peak, get(slot(record, IN, MOST, tres), 8));
+	if ((!complete && stock_level != UNKNOWN) || level == UNKNOWN)
+		level = stock_level;
+	set_tres(record, IN, tres, ended ? peak : level, peak);
+}
+
+void put_usage(struct record *record, const struct reading *reading, bool ended)
+{
+	const uint64_t *of = reading->of;
+	bool complete = of[COMPLETE] == 1;
+
+	put_counter(record, IN, TRES_CPU, of[USER_US] == UNKNOWN ? UNKNOWN : (of[USER_US] + of[SYSTEM_US]) / 1000, complete);
+	put_counter(record, IN, TRES_DISK, of[READ], complete);
+	put_counter(record, OUT, TRES_DISK, of[WRITTEN], complete);
+	put_counter(record, IN, TRES_PAGES, of[FAULTS], complete);
+	put_level(record, TRES_MEM, of[MEMORY], of[MEMORY_PEAK], complete, ended);
+	put_level(record, TRES_VMEM, of[VIRTUAL], of[VIRTUAL_PEAK], complete, ended);
+	if (of[FREQUENCY_KHZ] != UNKNOWN)
+		put(record->frame + FREQUENCY, 4, of[FREQUENCY_KHZ]);
+}
+
+void clear_usage(struct record *record)
+{
+	static const enum tres ours[] = {TRES_CPU, TRES_MEM, TRES_DISK, TRES_VMEM, TRES_PAGES};
+
+	for (size_t i = 0; i < sizeof(ours) / sizeof(*ours); i++) {
+		set_tres(record, IN, ours[i], UNKNOWN, UNKNOWN);
+		set_tres(record, OUT, ours[i], UNKNOWN, UNKNOWN);
+	}
+}
+
+void put_energy(struct record *record, const struct energy *energy)
+{
+	put(record->frame + JOULES, 8, energy->joules);
+	set_tres(record, IN, TRES_ENERGY, energy->joules, energy->joules);
+	set_tres(record, OUT, TRES_ENERGY, energy->watts, larger(energy->watts, get(slot(record, OUT, MOST, TRES_ENERGY), 8)));
+}
+
+void clear_energy(struct record *record, bool unknown)
+{
+	put(record->frame + JOULES, 8, unknown ? NO_VAL64 : 0);
+	set_tres(record, IN, TRES_ENERGY, UNKNOWN, UNKNOWN);
+	set_tres(record, OUT, TRES_ENERGY, UNKNOWN, UNKNOWN);
+}

@@ -1,0 +1,43 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/*
+ * One of Slurm's accounting records. Its struct is private, so Slurm packs it for us and unpacks what we make of that
+ * (docs/slurm-compatibility.md has the layout). It does not check what it unpacks, so only numbers are ever changed.
+ */
+#pragma once
+
+#include "client.h"
+
+enum tres { TRES_CPU = 0, TRES_MEM = 1, TRES_ENERGY = 2, TRES_DISK = 5, TRES_VMEM = 6, TRES_PAGES = 7 };
+enum direction { IN, OUT };
+
+struct record {
+	void *slurms;
+	unsigned char *frame;	/* with no list of names */
+	uint32_t tres_count;
+	bool has_gpu_tres;
+};
+
+struct times {
+	uint64_t user_us, system_us;
+};
+
+/* A file to pass frames through, or -1. The caller closes it. */
+int open_frame_file(void);
+
+/* If it returns true, follow it with `store_record` or `drop_record`. */
+bool load_record(int file, void *slurms, struct record *record);
+void store_record(int file, struct record *record);
+void drop_record(struct record *record);
+
+struct times get_times(const struct record *record);
+void set_times(struct record *record, struct times times);
+uint64_t get_rank(const struct record *record);
+
+/* Complete figures replace the record's. Others are lower bounds, and only raise them. With `ended`, totals are peaks. */
+void put_usage(struct record *record, const struct reading *reading, bool ended);
+/* Leave it out of every maximum and sum, apart from its CPU times. */
+void clear_usage(struct record *record);
+
+void put_energy(struct record *record, const struct energy *energy);
+/* Another record has the node's energy or, if `unknown`, none has. */
+void clear_energy(struct record *record, bool unknown);

@@ -1,0 +1,281 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/*
+ * Slurm polls with all the remaining records whenever it reaps a task, and does not say which. We ask about, and
+ * write, only the tasks that have newly exited, so that each costs the same however many there are. A record is final
+ * once Slurm has taken it off its list.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <slurm/slurm.h>
+
+#include "cpu_times.h"
+#include "polls.h"
+
+#define SSTAT_CACHE_US 250000	/* 22.05 polls once for each task */
+#define ORPHANS_CACHE_US 20000
+
+struct task {
+	pid_t pid;
+	uint32_t rank;
+	int pidfd;
+	void *record;		/* NULL once Slurm has taken it */
+	bool exited, reaped;
+	bool asked, answered;	/* in this poll; when it was last asked */
+	long long read_us;	/* when the reaper last read it after its exit, or 0 */
+	struct reading reading;
+	struct times reaped_times, shown;
+};
+
+static struct task *tasks;
+static size_t count, room, listed;
+static bool short_of_memory;
+static int exits = -1;			/* an epoll set of the tasks' pidfds */
+static long long sstat_us;
+static struct times used, shown;	/* by the tasks that have gone: the truth, and what Slurm has */
+static bool shown_is_known = true;
+
+/* The stock plugin needs no descriptor for a task, so ours leave Slurm at least half of its own. */
+static int watch_exit(pid_t pid, size_t index)
+{
+	struct epoll_event event = {.events = EPOLLIN | EPOLLONESHOT, .data.u64 = index};
+	struct rlimit most;
+	int fd = -1;
+
+#ifdef SYS_pidfd_open
+	if (exits >= 0 || (exits = epoll_create1(EPOLL_CLOEXEC)) >= 0)
+		fd = syscall(SYS_pidfd_open, pid, 0);
+#endif
+	if (fd < 0 || (!getrlimit(RLIMIT_NOFILE, &most) && (rlim_t)fd < most.rlim_cur / 2 &&
+		       !epoll_ctl(exits, EPOLL_CTL_ADD, fd, &event)))
+		return fd;
+	close(fd);
+	return -1;
+}
+
+void add_task(pid_t pid, uint32_t rank)
+{
+	if (count == room) {
+		struct task *more = realloc(tasks, (2 * room + 1) * sizeof(*tasks));
+
+		if (!more) {
+			short_of_memory = true;
+			return;
+		}
+		tasks = more;
+		room = 2 * room + 1;
+	}
+	tasks[count] = (struct task){.pid = pid, .rank = rank, .pidfd = watch_exit(pid, count)};
+	memset(&tasks[count++].reading, 0xff, sizeof(struct reading));
+}
+
+bool match_tasks(const struct poll *poll, int file)
+{
+	void *walk = slurm_list_iterator_create(poll->list);
+	bool matches = !short_of_memory && (size_t)slurm_list_count(poll->list) == count;
+	struct record record;
+
+	for (size_t i = count; matches && i--;) {
+		matches = load_record(file, tasks[i].record = slurm_list_next(walk), &record) &&
+			  get_rank(&record) == tasks[i].rank;
+		drop_record(&record);
+	}
+	slurm_list_iterator_destroy(walk);
+	reaped_times();
+	return matches;
+}
+
+static void close_pidfd(struct task *task)
+{
+	if (task->pidfd >= 0)
+		close(task->pidfd);
+	task->pidfd = -1;
+}
+
+void forget_tasks(void)
+{
+	for (size_t i = 0; i < count; i++)
+		close_pidfd(&tasks[i]);
+	if (exits >= 0)
+		close(exits);
+	free(tasks);
+	tasks = NULL;
+	count = room = 0;
+	exits = -1;
+}
+
+static struct times times_of(const struct reading *reading)
+{
+	return (struct times){reading->of[USER_US], reading->of[SYSTEM_US]};
+}
+
+static bool has_times(const struct task *task)
+{
+	return task->answered && task->reading.of[USER_US] != UNKNOWN;
+}
+
+static void add_times(struct times *sum, struct times more)
+{
+	sum->user_us += more.user_us;
+	sum->system_us += more.system_us;
+}
+
+/* The list keeps its order, and only shrinks. */
+static void notice_removals(const struct poll *poll)
+{
+	void *walk = slurm_list_iterator_create(poll->list), *next = slurm_list_next(walk);
+
+	listed = 0;
+	for (struct task *task = tasks + count; task-- > tasks;) {
+		task->asked = false;
+		if (task->record && task->record == next) {
+			next = slurm_list_next(walk);
+			listed++;
+		} else if (task->record) {
+			task->record = NULL;
+			if (task->reaped && has_times(task)) {
+				add_times(&used, times_of(&task->reading));
+				add_times(&shown, task->shown);
+			} else {
+				shown_is_known = false;
+			}
+		}
+	}
+	slurm_list_iterator_destroy(walk);
+}
+
+/* Returns the task that Slurm has just reaped, if any. wait3 takes the eldest zombie, so the first try finds it. */
+static struct task *notice_exits(void)
+{
+	struct times times = reaped_times();
+	struct epoll_event events[64];
+	int ready;
+
+	while ((ready = epoll_wait(exits, events, 64, 0)) > 0)
+		while (ready--) {
+			tasks[events[ready].data.u64].exited = true;
+			close_pidfd(&tasks[events[ready].data.u64]);
+		}
+	for (struct task *task = tasks; task < tasks + count; task++)
+		if (task->record && !task->reaped && task->pidfd < 0 && kill(task->pid, 0) && errno == ESRCH) {
+			task->exited = task->reaped = true;
+			task->reaped_times = times;
+			return task;
+		}
+	return NULL;
+}
+
+/* An exited task's figures change only while it has orphans. */
+static bool needs_last_reading(const struct task *task, long long now_us)
+{
+	return task->exited && (!task->read_us || !task->answered ||
+				(task->reading.of[PROCESSES] && now_us - task->read_us > ORPHANS_CACHE_US));
+}
+
+static bool is_complete(const struct task *task)
+{
+	return task->answered && task->reading.of[COMPLETE] == 1;
+}
+
+/* Asks about the tasks that are marked, a page at a time. Returns whether `step` was filled. */
+static bool ask(long age_ms, struct reading *step)
+{
+	struct reading readings[MOST_ASKED];
+	struct task *page[MOST_ASKED], *task = tasks;
+	pid_t pids[MOST_ASKED];
+	bool answering = true;
+
+	for (size_t size = MOST_ASKED; size == MOST_ASKED;) {
+		for (size = 0; size < MOST_ASKED && task < tasks + count; task++)
+			if (task->asked) {
+				page[size] = task;
+				pids[size++] = task->pid;
+			}
+		answering = answering && (!size || read_step(age_ms, step, pids, size, readings));
+		for (size_t i = 0; i < size; i++) {
+			if ((page[i]->answered = answering))
+				page[i]->reading = readings[i];
+			else /* what it had used is still a lower bound */
+				page[i]->reading.of[COMPLETE] = 0;
+			page[i]->read_us = page[i]->exited && in_foreground() ? microseconds(CLOCK_MONOTONIC) : 0;
+		}
+		age_ms = age_ms == ONLY_TASKS ? age_ms : 30000; /* the same reading serves the other pages */
+	}
+	return answering && age_ms != ONLY_TASKS;
+}
+
+/* The last task also takes what the others' orphans used after they had gone. */
+static struct times times_for(struct task *task, const struct reading *step)
+{
+	struct times own = times_of(&task->reading), all = used;
+	struct bill bill;
+
+	if (!task->reaped)
+		return own;
+	add_times(&all, own);
+	if (listed == 1 && step && shown_is_known && step->of[USER_US] != UNKNOWN)
+		all = times_of(step);
+	bill = make_bill(task->reaped_times, own, all.user_us - shown.user_us, all.system_us - shown.system_us);
+	task->shown = bill.shown;
+	return bill.for_record;
+}
+
+/* `step` is NULL if it was not read. `has_energy` marks the one record that stands for the node. */
+static void write_task(int file, struct task *task, const struct reading *step, bool has_energy)
+{
+	struct record record;
+	struct energy energy;
+
+	if (!load_record(file, task->record, &record))
+		return;
+	put_usage(&record, &task->reading, false);
+	if (has_times(task))
+		set_times(&record, times_for(task, step));
+	if (energy_is_ours() && has_energy && step && energy_of(step, &energy))
+		put_energy(&record, &energy);
+	else if (energy_is_ours())
+		clear_energy(&record, has_energy);
+	store_record(file, &record);
+}
+
+void poll_tasks(const struct poll *poll, int file, bool with_stock)
+{
+	long long now_us = microseconds(CLOCK_MONOTONIC);
+	bool reaping = in_foreground() && poll->profile, whole, asking = false, has_energy;
+	struct reading reading, *step = NULL;
+	struct task *reaped;
+
+	if (!poll->profile && sstat_us && now_us - sstat_us < SSTAT_CACHE_US)
+		return;
+	notice_removals(poll);
+	reaped = reaping ? notice_exits() : NULL;
+	has_energy = whole = !reaping || listed == 1;
+	for (struct task *task = tasks; task < tasks + count; task++)
+		asking |= task->asked = task->record && (whole || needs_last_reading(task, now_us));
+	if (asking && ask(whole ? max_age_ms(poll) : ONLY_TASKS, &reading))
+		step = &reading;
+
+	shared.energy = (struct energy){0};
+	/* Mean watts are not in a frame. The stock poll gets them from our energy plugin, and now has little to scan. */
+	if (reaping && step && energy_is_ours() && energy_of(step, &shared.energy))
+		with_stock = true;
+	for (struct task *task = tasks; task < tasks + count; task++)
+		with_stock |= task->asked && !is_complete(task);
+	if ((with_stock &= asking))
+		poll_stock(poll);
+
+	for (struct task *task = tasks + count; task-- > tasks;)
+		if (task->record && (task->asked || task == reaped || (with_stock && task->exited))) {
+			write_task(file, task, step, has_energy);
+			has_energy = false;
+		}
+	sstat_us = poll->profile ? 0 : microseconds(CLOCK_MONOTONIC);
+}
