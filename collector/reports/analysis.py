@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from jobacct.collector.core.allocation import requested
 from jobacct.collector.core.ending import start_of
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.details import Details
@@ -11,7 +12,7 @@ from jobacct.collector.history.jobs import Job, Stored
 from jobacct.collector.reports import curves, findings
 from jobacct.collector.reports.cost import CommandTotals
 from jobacct.collector.reports.findings import Finding
-from jobacct.collector.reports.suggestions import Suggestion, suggest
+from jobacct.collector.reports.suggestions import Suggestion, ran_under_slurm, suggest
 
 _MOST_IN_DETAIL = 6
 
@@ -27,12 +28,12 @@ class Analysis:
     @property
     def cpu_efficiency(self) -> float | None:
         """CPU time over the CPU time that was requested."""
-        used, cpus = findings.cores_used(self.job.total), self.job.total.limits.cpus
+        used, cpus = findings.cores_used(self.job.total), requested(self.job.total).cpus
         return used / cpus if used is not None and cpus else None
 
     @property
     def memory_efficiency(self) -> float | None:
-        peak, limit = self.job.total.memory.peak_bytes, self.job.total.limits.mem_bytes
+        peak, limit = self.job.total.memory.peak_bytes, requested(self.job.total).mem_bytes
         return peak / limit if peak is not None and limit else None
 
     @property
@@ -49,6 +50,7 @@ class Analysis:
             "memory_efficiency": self.memory_efficiency,
             "findings": [finding._asdict() for finding in self.findings],
             "suggestions": [suggestion._asdict() for suggestion in self.suggestions],
+            "suggestions_for": "sbatch" if ran_under_slurm(self.job) else "jobacct run",
             "commands": [cost.to_dict() for cost in self.commands.ranked()],
             "steps": [step.record.to_dict() for step in self.job.steps.values()],
         }
@@ -68,7 +70,8 @@ def analyse(job: Job, details_of: Callable[[Stored], Details]) -> Analysis:
     detailed.sort(key=lambda pair: start_of(pair[0]))
     series = detailed[0][1].series if len(parts) == 1 else []
     cores = curves.rates(series, "cpu_s") if len(series) >= curves.ENOUGH_POINTS else []
-    found = [finding for step in job.steps.values() for finding in findings.of_step(step.record)]
+    slurm = ran_under_slurm(job)
+    found = [finding for step in job.steps.values() for finding in findings.of_step(step.record, slurm)]
     found += findings.of_request(job.total, cores)
     found.sort(key=lambda finding: findings.LEVELS.index(finding.level))
     return Analysis(job, found, suggest(job, cores), commands, detailed)

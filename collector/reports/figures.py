@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
+from jobacct.collector.core.allocation import requested
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.text import clipped, format_bytes, format_seconds
 from jobacct.collector.reports.analysis import Analysis
@@ -41,7 +42,7 @@ def _energy_text(joules: float) -> str:
 
 def headline(analysis: Analysis) -> Iterator[Headline]:
     total = analysis.job.total
-    limits, elapsed = total.limits, total.elapsed_s
+    limits, elapsed = requested(total), total.elapsed_s
     share = elapsed / limits.time_s if elapsed is not None and limits.time_s else None
     remark = "no known time limit" if share is None else f"{share:.0%} of the {format_seconds(limits.time_s)} limit"
     remark += f"; {format_seconds(total.suspended_s)} suspended" if total.suspended_s else ""

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from jobacct.collector.core.allocation import requested, slurm_level
 from jobacct.collector.core.ending import is_provisional
 from jobacct.collector.core.record import OomProcess, StepRecord, Usage
 from jobacct.collector.core.text import format_bytes, format_seconds
@@ -51,9 +52,11 @@ def share_of_run(seconds: float | None, record: StepRecord) -> float:
     return (seconds or 0) / elapsed if elapsed >= SHORTEST_S else 0
 
 
-def of_step(record: StepRecord) -> Iterator[Finding]:
-    for rule in (_ending, _imbalance, _throttling, _pressure, _kernel_time, _gaps):
-        for finding in rule(record):
+def of_step(record: StepRecord, slurm: bool) -> Iterator[Finding]:
+    """With `slurm`, advice is in sbatch's options."""
+    worded = (_ending(record, slurm), _imbalance(record), _throttling(record, slurm))
+    for found in (*worded, _pressure(record), _kernel_time(record), _gaps(record)):
+        for finding in found:
             yield finding._replace(step=record.step)
 
 
@@ -70,16 +73,17 @@ def rank_text(task: Usage, record: StepRecord) -> str:
     return f"rank {task.task_id} on {task.node or record.node}"
 
 
-def _ending(record: StepRecord) -> Iterator[Finding]:
+def _ending(record: StepRecord, slurm: bool) -> Iterator[Finding]:
     after = f"after {format_seconds(record.elapsed_s)}" if record.elapsed_s is not None else "at an unknown time"
     reason = f" Reason: {record.reason.rstrip('.')}." if record.reason else ""
     if record.state == "OUT_OF_MEMORY" or record.memory.oom_kills:
-        yield _out_of_memory(record)
+        yield _out_of_memory(record, slurm)
     elif record.state == "TIMEOUT":
-        limits = (("time", record.limits.time_s), ("CPU time", record.limits.cpu_time_s))
+        limits = (("time", requested(record).time_s), ("CPU time", record.limits.cpu_time_s))
         stated = "".join(f" The limit on {name} was {format_seconds(limit)}." for name, limit in limits if limit)
         evidence = f"It was ended {after} and {format_seconds(record.cpu.total_s)} of CPU.{stated}"
-        yield Finding("timeout", "problem", "Ran out of time", evidence, "Raise the limit that it reached.")
+        advice = "Raise --time." if slurm else "Raise the limit that it reached."
+        yield Finding("timeout", "problem", "Ran out of time", evidence, advice)
     elif record.state in ("FAILED", "CANCELLED"):
         failed = [task for task in record.tasks if task.exit.code or task.exit.signal]
         evidence = f"It ended with {exit_text(record) or 'an unknown status'} {after}.{reason}"
@@ -99,7 +103,7 @@ def _process_text(process: OomProcess) -> str:
     return process.comm + (f" ({', '.join(facts)})" if facts else "")
 
 
-def _out_of_memory(record: StepRecord) -> Finding:
+def _out_of_memory(record: StepRecord, slurm: bool) -> Finding:
     oom, advice = record.oom, "Ask for more memory, or run fewer processes at once."
     limit = (oom and oom.limit_bytes) or record.limits.mem_bytes
     size = f" of {format_bytes(limit)}" if limit else ""
@@ -108,12 +112,21 @@ def _out_of_memory(record: StepRecord) -> Finding:
     elif oom.limit == "node":
         story = ["The whole node ran out of memory; the step had not reached a limit of its own."]
         advice = "Use a node with more free memory, or make the job smaller: a higher --mem alone will not help."
+        if slurm:  # there --mem also keeps other jobs away
+            advice = "Ask for all that the job needs with --mem, so that Slurm leaves it that much of the node."
+    elif slurm_level(oom.limit) == "job":
+        story = [f"The job reached its --mem limit{size if oom.limit_bytes else ''}, which its steps on a node share."]
+        advice = "Give sbatch, salloc or srun a higher --mem, or run fewer processes at once."
+    elif slurm_level(oom.limit) or (slurm and oom.limit == "step"):
+        story = [f"The step reached its --mem limit{size}."]
+        advice = "Raise the job's --mem, and srun's if it has one of its own, or run fewer processes at once."
     elif oom.limit in ("step", "vsize"):
         story = [f"The step reached its {'memory' if oom.limit == 'step' else 'virtual memory'} limit{size}."]
         advice = advice if oom.limit == "step" else "Raise --vsize-factor, or drop it."
     else:
         story = [f"The enclosing cgroup {oom.limit} reached its limit{size if oom.limit_bytes else ''}."]
         advice = "Raise the enclosing job's limit: a higher --mem for this step alone will not help."
+        advice = "That limit is the site's: tell its administrators, or make the job smaller." if slurm else advice
     if oom and oom.victims:
         victim, others = oom.victims[0], max(len(oom.victims), record.memory.oom_kills or 0) - 1
         story.append(f"The {oom.enforced_by or 'kernel'} killed {_process_text(victim)}")
@@ -147,14 +160,15 @@ def _imbalance(record: StepRecord) -> Iterator[Finding]:
             yield Finding(f"{kind}_imbalance", "warning", f"{noun} is uneven between ranks", evidence, advice)
 
 
-def _throttling(record: StepRecord) -> Iterator[Finding]:
+def _throttling(record: StepRecord, slurm: bool = False) -> Iterator[Finding]:
     if share_of_run(record.cpu.throttled_s, record) >= THROTTLED_SHARE:
         limit = f" of {cpus_text(record.limits.cpus)}" if record.limits.cpus else ""
         evidence = (
             f"The limit{limit} held its processes back for {format_seconds(record.cpu.throttled_s)}, summed over CPUs,"
             f" in a run of {format_seconds(record.elapsed_s)}."
         )
-        yield Finding("throttling", "warning", "Throttled", evidence, "Raise --cpus, or start fewer threads.")
+        advice = f"Raise {'--cpus-per-task' if slurm else '--cpus'}, or start fewer threads."
+        yield Finding("throttling", "warning", "Throttled", evidence, advice)
 
 
 def _pressure(record: StepRecord) -> Iterator[Finding]:
@@ -211,7 +225,7 @@ def _gaps(record: StepRecord) -> Iterator[Finding]:
 
 def of_request(total: StepRecord, cores: list[Segment]) -> Iterator[Finding]:
     """How the whole job compares with what it asked for. `cores` is its CPU use over time, where that is known."""
-    used, cpus, elapsed = cores_used(total), total.limits.cpus, total.elapsed_s or 0
+    used, cpus, elapsed = cores_used(total), requested(total).cpus, total.elapsed_s or 0
     if used is not None and cpus and cpus - used >= 0.9 and used / cpus < 0.7 and elapsed >= SHORTEST_S:
         evidence = f"It kept {used:.1f} of its {cpus_text(cpus)} busy on average."
         serial = sum(segment.end_s - segment.start_s for segment in cores if segment.value <= 1.1)
@@ -219,10 +233,12 @@ def of_request(total: StepRecord, cores: list[Segment]) -> Iterator[Finding]:
             evidence += f" For {share:.0%} of the run it used one core or less."
         advice = "Ask for fewer, or check that the program is told how many it has."
         yield Finding("idle_cores", "warning", "Cores stood idle", evidence, advice if cpus > 1 else "")
-    peak, limit = total.memory.peak_bytes, total.limits.mem_bytes
+    peak, limit = total.memory.peak_bytes, requested(total).mem_bytes
     if peak is None or not limit or total.state != "COMPLETED" or total.memory.oom_kills:
         return
     evidence = f"The peak was {format_bytes(peak)}, {peak / limit:.0%} of the {format_bytes(limit)} requested."
+    if 0 < (enforced := total.limits.mem_bytes or 0) < 0.99 * limit and peak <= enforced:
+        limit, evidence = enforced, f"{evidence} It was allowed {format_bytes(enforced)} of that."
     if peak >= 0.9 * limit:
         yield Finding("memory_tight", "warning", "Close to the memory limit", evidence, "Leave more room.")
     elif peak < 0.5 * limit and limit - peak >= 256 * _MIB:

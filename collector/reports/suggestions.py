@@ -1,9 +1,17 @@
-"""What to request next time. --mem and --cpus are for one node: the one that needed most."""
+"""What to request next time: in sbatch's options for a Slurm job, and otherwise in those of `jobacct run`.
 
+Memory and CPUs are for one node: the one that needed most.
+"""
+
+import itertools
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
-from jobacct.collector.core.record import StepRecord
+from jobacct.collector.core.allocation import slurm_level
+from jobacct.collector.core.ending import end_of, start_of
+from jobacct.collector.core.nesting import is_slurms
+from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.core.slurm.formats import format_duration
 from jobacct.collector.core.text import format_bytes, format_seconds
 from jobacct.collector.history.jobs import Job
@@ -13,6 +21,7 @@ from jobacct.collector.reports.findings import THROTTLED_SHARE, WAITING_SHARE, c
 _MIB = 1 << 20
 # The limit also has to hold the program's text, page tables and some cache, however small the peak.
 _LEAST_MARGIN = 64 * _MIB
+_UNTOLD = math.inf  # a need that is unknown, and that no other step's figure may stand in for
 
 
 class Suggestion(NamedTuple):
@@ -21,40 +30,69 @@ class Suggestion(NamedTuple):
     reason: str
 
 
+def ran_under_slurm(job: Job) -> bool:
+    return any(is_slurms(part.record) for part in job.parts)
+
+
 def suggest(job: Job, cores: list[Segment]) -> list[Suggestion]:
     # Limits are hit by single steps; the nodes' sums add only what steps that ran together used.
-    steps, nodes = [part.record for part in job.parts], job.nodes.values()
-    memory = max([*map(_memory, steps), *map(_memory_used, nodes)], key=lambda found: found[0])
-    cpu_needs = [*(_cpus(step, cores) for step in steps), *(_cpus_used(node, cores) for node in nodes)]
-    cpus = max(cpu_needs, key=lambda found: found[0])
+    steps, nodes, slurm = [part.record for part in job.parts], list(job.nodes.values()), ran_under_slurm(job)
+    share = min(map(_enforced_share, steps))
+    memory_needs = [*(_memory(step, share) for step in steps), *(_memory_used(node, share) for node in nodes)]
+    size, size_reason = max(memory_needs, key=lambda found: found[0])
+    count, count_reason = _cpus_per_task(steps, nodes, cores) if slurm else _cpus_per_node(steps, nodes, cores)
     early = {"COMPLETED": "", "RUNNING": " so far", "SUSPENDED": " so far"}.get(
         job.total.state, " before it ended early"
     )
+    memory = _size(size) if 0 < size < _UNTOLD else None
+    size_reason += "; it is for each node" * bool(slurm and memory)
     return [
-        Suggestion("--mem", _size(memory[0]) if memory[0] else None, memory[1].format(early=early)),
-        Suggestion("--cpus", str(cpus[0]) if cpus[0] else None, cpus[1].format(early=early)),
+        Suggestion("--mem", memory, size_reason.format(early=early)),
+        Suggestion(
+            "--cpus-per-task" if slurm else "--cpus", str(count) if count else None, count_reason.format(early=early)
+        ),
         _time(job),
-        *_cpu_time(steps),
+        *(() if slurm else _cpu_time(steps)),
     ]
 
 
-def _memory(record: StepRecord) -> tuple[float, str]:
-    peak, limit = record.memory.peak_bytes, record.limits.mem_bytes
-    out_of_memory = record.state == "OUT_OF_MEMORY" or record.memory.oom_kills
-    if out_of_memory and (reached := max(peak or 0, limit or 0)):
-        if record.oom and record.oom.limit not in (None, "step") and peak:
-            reason = f"a guess: it was killed at {format_bytes(peak)}, by another limit"
-            return max(2 * peak, peak + _LEAST_MARGIN, limit or 0), reason
-        killed = f"the {format_bytes(reached)} at which it was killed"
-        if reached < _LEAST_MARGIN:
-            return reached + _LEAST_MARGIN, f"a guess: {killed}, plus 64 MiB"
-        return 2 * reached, f"a guess: twice {killed}"
+def _enforced_share(record: StepRecord) -> float:
+    """Of the memory that was asked for. It is under 1 where the site's AllowedRAMSpace is under 100."""
+    asked, limit = record.request.mem_bytes or 0, record.limits.mem_bytes or 0
+    return limit / asked if 0 < limit < 0.99 * asked else 1
+
+
+def _memory(record: StepRecord, share: float) -> tuple[float, str]:
+    limit = max(record.limits.mem_bytes or 0, record.request.mem_bytes or 0)
+    if record.state == "OUT_OF_MEMORY" or record.memory.oom_kills:
+        return _memory_after_kill(record, limit, share)
     if limit and share_of_run(record.pressure.memory_some_s, record) >= 0.05:
         return 1.5 * limit, f"half as much again as the {format_bytes(limit)} in which it stalled"
-    return _memory_used(record)
+    return _memory_used(record, share)
 
 
-def _memory_used(record: StepRecord) -> tuple[float, str]:
+def _memory_after_kill(record: StepRecord, limit: int, share: float) -> tuple[float, str]:
+    """Always more than the limit that killed it: the peak can be far below that, for what else was charged there."""
+    peak = (record.memory.peak_bytes or 0) + (record.memory.swap_peak_bytes or 0)
+    cause, cause_bytes = (record.oom.limit, record.oom.limit_bytes or 0) if record.oom else (None, 0)
+    level = slurm_level(cause)
+    if cause not in (None, "step", "vsize") and not level:
+        guess = max(2 * peak, peak + _LEAST_MARGIN, limit)
+        if not peak or guess <= cause_bytes:
+            return _UNTOLD, "it was killed by a limit that --mem does not set, so what it needs is unknown"
+        killer = "when the node ran out" if cause == "node" else "by another limit"
+        return guess, f"a guess: it was killed at {format_bytes(peak)}, {killer}"
+    if cause == "vsize" and limit:
+        return 2 * limit, f"a guess: twice the {format_bytes(limit)} that set the virtual limit at which it was killed"
+    if (reached := max(peak, limit, cause_bytes / share)) <= 0:
+        return _UNTOLD, "it was killed, and neither its peak nor its limit is known"
+    killed = f"the {format_bytes(reached)} {'with' if share < 1 else 'at'} which it was killed"
+    if reached < _LEAST_MARGIN:
+        return reached + _LEAST_MARGIN, f"a guess: {killed}, plus 64 MiB"
+    return 2 * reached, f"a guess: twice {killed}"
+
+
+def _memory_used(record: StepRecord, share: float) -> tuple[float, str]:
     peak, swap = record.memory.peak_bytes, record.memory.swap_peak_bytes or 0
     if peak is None:
         return 0, "the peak is unknown"
@@ -62,9 +100,10 @@ def _memory_used(record: StepRecord) -> tuple[float, str]:
     margin = 0.5 if sampled else 0.2
     reason = f"the {'sampled ' * sampled}peak of {format_bytes(peak)}{{early}}"
     reason += f" and {format_bytes(swap)} of swap" * bool(swap)
-    if (peak + swap) * margin < _LEAST_MARGIN:
-        return peak + swap + _LEAST_MARGIN, f"{reason}, plus 64 MiB"
-    return (peak + swap) * (1 + margin), f"{reason}, plus {margin:.0%}"
+    room = (peak + swap) * margin
+    reason += ", plus 64 MiB" if room < _LEAST_MARGIN else f", plus {margin:.0%}"
+    reason += f", where a job gets {share:.0%} of its request" * (share < 1)
+    return (peak + swap + max(room, _LEAST_MARGIN)) / share, reason
 
 
 def _size(count: float) -> str:
@@ -75,7 +114,49 @@ def _size(count: float) -> str:
     return f"{mib // 1024}G" if mib % 1024 == 0 else f"{mib}M"
 
 
-def _cpus(record: StepRecord, cores: list[Segment]) -> tuple[int, str]:
+def _cpus_per_node(steps: list[StepRecord], nodes: list[StepRecord], cores: list[Segment]) -> tuple[int, str]:
+    needs = [*(_cpus(step, cores) for step in steps), *(_cpus_used(node, cores) for node in nodes)]
+    return max(((_whole_cpus(used), reason) for used, reason in needs), key=lambda found: found[0])
+
+
+def _cpus_per_task(steps: list[StepRecord], nodes: list[StepRecord], cores: list[Segment]) -> tuple[int, str]:
+    """A node's need is shared between its tasks, and no task may get less than it used."""
+    launched = defaultdict(list)
+    for step in steps:
+        if step.step not in ("batch", "extern", "interactive"):
+            launched[step.node].append(step)
+    tasks = {name: _tasks_at_once(launched[name]) for name in {record.node for record in (*steps, *nodes)}}
+    needs = []
+    by_step = [(step.node, _cpus(step, cores)) for step in steps]
+    for name, (used, reason) in (*by_step, *((node.node, _cpus_used(node, cores)) for node in nodes)):
+        count = tasks[name]
+        shared = (
+            f"shared between a node's {count} tasks"
+            if count > 1
+            else "for 1 task on a node (divide it if you ask for more)"
+        )
+        needs.append((_whole_cpus(used and used / count), reason if used is None else f"{reason}; {shared}"))
+    for step in itertools.chain(*launched.values()):
+        if len(step.tasks) == tasks[step.node]:  # a narrower step was given the CPUs of several tasks
+            busiest = max(step.tasks, key=lambda task: task.cpu.total_s or 0)
+            if used := share_of_run(busiest.cpu.total_s, step):
+                needs.append((_whole_cpus(used), f"rank {busiest.task_id} kept {used:.1f} cores busy{{early}}"))
+    return max(needs, key=lambda found: found[0])
+
+
+def _tasks_at_once(steps: list[StepRecord]) -> int:
+    changes = [(start_of(step), len(step.tasks)) for step in steps]
+    changes += [(end_of(step), -len(step.tasks)) for step in steps if step.state not in LIVE_STATES]
+    running = itertools.accumulate(change for _, change in sorted(changes))
+    return max([1, *running, *(len(step.tasks) for step in steps)])
+
+
+def _whole_cpus(used: float | None) -> int:
+    """0 for unknown."""
+    return 0 if used is None else max(1, math.ceil(used - 0.1))
+
+
+def _cpus(record: StepRecord, cores: list[Segment]) -> tuple[float | None, str]:
     used, limit = cores_used(record), record.limits.cpus
     if used is not None and limit and (held := share_of_run(record.cpu.throttled_s, record)) >= THROTTLED_SHARE:
         wanted = max(math.floor(limit) + 1, round(used + held))
@@ -83,9 +164,9 @@ def _cpus(record: StepRecord, cores: list[Segment]) -> tuple[int, str]:
     return _cpus_used(record, cores)
 
 
-def _cpus_used(record: StepRecord, cores: list[Segment]) -> tuple[int, str]:
+def _cpus_used(record: StepRecord, cores: list[Segment]) -> tuple[float | None, str]:
     if (used := cores_used(record)) is None:
-        return 0, "the CPU time or the run time is unknown"
+        return None, "the CPU time or the run time is unknown"
     reason = average = f"it kept {used:.1f} cores busy on average{{early}}"
     # On a crowded node, what it got says little of what it wanted.
     waited = min(share_of_run(record.pressure.cpu_some_s, record), 1)
@@ -93,18 +174,22 @@ def _cpus_used(record: StepRecord, cores: list[Segment]) -> tuple[int, str]:
         used, reason = used + waited, f"{reason}, and waited for another for {waited:.0%} of the run"
     if cores and (usual := quantile(cores, 0.75)) > used + 0.1:
         used, reason = usual, f"{average}, and {usual:.1f} or more for a quarter of the run"
-    return max(1, math.ceil(used - 0.1)), reason
+    return used, reason
 
 
 def _time(job: Job) -> Suggestion:
     total = job.total
-    if total.elapsed_s is None:
+    timed_out = [part.record for part in job.parts if part.record.state == "TIMEOUT"]
+    if total.state == "TIMEOUT" and not any(map(_out_of_cpu_time, timed_out)):
+        timed_out.append(total)
+    # A job's steps need not fill its time, so the limit can be far above the run time.
+    limits = [max(r.limits.time_s or 0, r.request.time_s or 0) for r in timed_out if not _out_of_cpu_time(r)]
+    if limits and (reached := max(*limits, total.elapsed_s or 0)):
+        seconds, reason = 2 * reached, f"a guess: twice the {format_seconds(reached)} after which it was ended"
+    elif total.elapsed_s is None:
         return Suggestion("--time", None, "the run time is unknown")
-    ran = format_seconds(total.elapsed_s)
-    if any(part.record.state == "TIMEOUT" and not _out_of_cpu_time(part.record) for part in job.parts):
-        seconds, reason = 2 * total.elapsed_s, f"a guess: twice the {ran} after which it was ended"
     elif total.state == "COMPLETED":
-        seconds, reason = 1.5 * total.elapsed_s, f"the run time of {ran}, plus half"
+        seconds, reason = 1.5 * total.elapsed_s, f"the run time of {format_seconds(total.elapsed_s)}, plus half"
     else:
         return Suggestion("--time", None, "it has not run to its end")
     return Suggestion("--time", _duration(seconds), f"{reason}, rounded up")

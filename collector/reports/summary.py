@@ -3,6 +3,7 @@
 import shlex
 import signal
 
+from jobacct.collector.core.allocation import slurm_level
 from jobacct.collector.core.record import Oom, OomProcess, StepRecord
 from jobacct.collector.core.text import UNKNOWN, clipped, format_bytes, format_seconds, printable
 
@@ -122,6 +123,8 @@ def _oom(oom: Oom) -> list[tuple[str, str]]:
         "node": "the node ran out of memory",
         None: "the node, or a limit outside cgroup v2, ran out of memory",
     }
+    if level := slurm_level(oom.limit):
+        causes[oom.limit] = f"Slurm's {level} passed its memory limit{size}; give sbatch or srun a higher --mem"
     rows = [("cause", causes.get(oom.limit) or f"the enclosing cgroup {oom.limit} passed its limit{size}")]
     for victim in oom.victims[:3]:
         family = f", child of {' < '.join(victim.ancestors)}" if victim.ancestors else ""

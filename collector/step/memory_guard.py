@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from jobacct.cgroup import limits, readers
 from jobacct.cgroup.group import Cgroup
+from jobacct.collector.core.allocation import slurm_level
 from jobacct.collector.core.record import Oom, OomProcess
 from jobacct.collector.host import procfs
 from jobacct.collector.step.measurement import Measurement
@@ -35,6 +36,8 @@ class MemoryGuard:
         self._unnamed = 0  # kills told from the cgroup's count, which rises before the victim has died
         self._killed_by_us: set[int] = set()
         self._ooms_before = {path: ooms for path, ooms, _ in self._limits_above()}
+        cgroup = step.cgroups.cgroup
+        self._kills_before = (cgroup and readers.read_memory_events(cgroup).oom_kill) or 0  # in a cgroup reached late
         self.news: list[Oom] = []  # for the launcher's callback
 
     def _limits_above(self) -> Iterator[tuple[str, int, int | None]]:
@@ -156,16 +159,24 @@ class MemoryGuard:
             return
         fresh = max(counted - self._kernel_kills, 0)
         told_already = not fresh and self._unnamed >= len(nodes)
+        before_we_came = self._kernel_kills < self._kills_before
         self._kernel_kills += fresh
         self._unnamed = max(self._unnamed - len(nodes), 0) if nodes else self._unnamed + fresh
-        oom = Oom("node" if has_memcg(cgroup) else None, None, "kernel")
-        for path, ooms, size in self._limits_above():
-            if ooms > self._ooms_before.get(path, 0):
-                oom.limit, oom.limit_bytes = "step" if cgroup and path == cgroup.path else path, size
-                break
+        oom = self._cause(before_we_came)
         dead = [Living(node, node.process.peak_rss_bytes or 0) for node in nodes]
         ranked = sorted(dead + step.tracker.living(), key=lambda one: -one.rss_bytes)
         self._tell(oom, [_describe(node, node.process.peak_rss_bytes) for node in nodes], ranked, told_already)
+
+    def _cause(self, before_we_came: bool) -> Oom:
+        """The nearest limit that has been hit. Earlier hits count only in cgroups that came with the job."""
+        cgroup = self._step.cgroups.cgroup
+        unread = set(self._ooms_before)
+        for path, ooms, size in self._limits_above():
+            unread.discard(path)
+            own = cgroup and path == cgroup.path
+            if ooms > (0 if before_we_came and (own or slurm_level(path)) else self._ooms_before.get(path, 0)):
+                return Oom("step" if own else path, size, "kernel")
+        return Oom("node" if has_memcg(cgroup) and not before_we_came and not unread else None, None, "kernel")
 
     def _tell(self, oom: Oom, victims: list[OomProcess], ranked: list[Living], told_already: bool = False) -> None:
         """The record keeps the first kill's cause and scene, and the victims of all."""

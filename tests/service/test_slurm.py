@@ -1,6 +1,7 @@
 """The service and its plugin beside a real Slurm. Each node has a daemon and a state folder of its own."""
 
 import contextlib
+import json
 import os
 import pwd
 import shutil
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from jobacct.collector.core.units import parse_size
 from jobacct.collector.service.plugins.build import SPANK, build
 from tests.support.service import Daemon, ended_job, jobs_in
 from tests.support.slurm_cluster import PATIENCE_S, wait_for
@@ -113,6 +115,24 @@ def test_a_batch_job_s_steps_are_whole_and_match_sacct_and_the_truth(slurm, clus
     assert burnt(steps["3"], 1.5, 2.5)
     assert (steps["4"].state, steps["4"].limits.mem_bytes) == ("OUT_OF_MEMORY", 60 * MIB)
     assert [victim.comm for victim in steps["4"].oom.victims] == ["workload"]
+
+
+def test_a_job_killed_by_its_mem_is_told_so_and_slurm_takes_the_advised_options(slurm, cluster):
+    def advice(job_id):
+        account(job_id, 1)
+        login = os.environ | {"JOBACCT_STATE_DIR": str(LOGIN)}
+        answer = json.loads(jobacct("report", job_id, "--json", "--spool", SPOOL, env=login).stdout)
+        pairs = [(item["option"], item["value"]) for item in answer["suggestions"] if item["value"]]
+        return answer, [word for pair in pairs for word in pair]
+
+    with cluster.plugin():
+        answer, options = advice(cluster.sbatch(f"{WORK} spike 300", "--mem=100M"))
+        assert answer["findings"][0]["evidence"].startswith("The job reached its --mem limit of 100.0 MiB")
+        assert options[0] == "--mem" and parse_size(options[1]) >= 200 * MIB  # more, where it also got swap
+        answer, options = advice(cluster.sbatch(f"{WORK} spike 150", *options))
+    assert (answer["state"], options[::2]) == ("COMPLETED", ["--mem", "--cpus-per-task", "--time"])
+    for command in ("sbatch", "--wrap=true"), ("srun", "true"):
+        assert "to start at" in slurm.run(command[0], "--test-only", *options, command[1]).stderr
 
 
 def test_a_job_on_two_nodes_is_one_account_that_names_each_maximum(slurm, cluster):
