@@ -25,6 +25,7 @@ if [ -n "$SLURM" ]; then
     ln -sf /opt/slurm/bin/* /usr/bin
     ln -sf /opt/slurm/sbin/* /usr/sbin
 fi
+[ -z "$DATABASE" ] || ln -s "$DATABASE" /run/empty-database
 if [ -n "$SWAP" ]; then
     mkswap /dev/vdb > /dev/null
     swapon /dev/vdb

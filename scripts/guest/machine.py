@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from guest import kernels, slurm_releases
+from guest import database, kernels, slurm_releases
 from guest.tools import CHECKOUT, PYTHON, need, output
 
 TIMED_OUT = 124
@@ -103,6 +103,7 @@ def _settings(options: Options, kernel: kernels.Kernel, slurm: Path | None, comm
         "KERNEL": str(kernel.folder),
         "HEADERS": str(kernel.headers or ""),
         "SLURM": str(slurm or ""),
+        "DATABASE": str(database.empty() or ""),
         "SWAP": str(options.swap or ""),
         "BMC": str(options.bmc or ""),
         "SYSTEMD": "1" if options.systemd else "",
