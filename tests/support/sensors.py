@@ -75,11 +75,11 @@ class Powercap:
             put(self._root / folder / "energy_uj", (7_000_000 + round(self.joules * rate)) % self._range)
 
     @contextmanager
-    def drawing(self, watts):
+    def drawing(self, watts, every_s=0.02):
         done, start, base = threading.Event(), time.monotonic(), self.joules
 
         def draw():
-            while not done.wait(0.02):
+            while not done.wait(every_s):
                 self.use(base + watts * (time.monotonic() - start) - self.joules)
 
         thread = threading.Thread(target=draw)
