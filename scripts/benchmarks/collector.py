@@ -18,7 +18,7 @@ from jobacct.collector import Gather
 
 
 @contextlib.contextmanager
-def _slurm_poller(folder: Path, pid: int, members: Path) -> Iterator[Partner]:
+def slurm_poller(folder: Path, pid: int, members: Path) -> Iterator[Partner]:
     library, program, conf = supplies.slurm_library(), folder / "slurm_poller", folder / "slurm.conf"
     source = Path(__file__).with_name("slurm_poller.c")
     run(["gcc", "-O2", "-rdynamic", source, library, f"-Wl,-rpath,{library.parent}", "-ldl", "-o", program])
@@ -58,7 +58,7 @@ def _sample(folder: Path, count: int, rounds: int) -> Rounds:
 
         def slurm() -> float:
             if not pollers:
-                pollers.append(stack.enter_context(_slurm_poller(folder, task.pid, members)))
+                pollers.append(stack.enter_context(slurm_poller(folder, task.pid, members)))
             spent, seen = map(float, pollers[0].ask().split())
             if seen != virtual:
                 raise Failed(f"it saw {as_mib(seen)} of the processes' virtual size of {as_mib(virtual)}")

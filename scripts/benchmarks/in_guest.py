@@ -9,22 +9,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import accuracy, slowdown, supplies
+from benchmarks import accuracy, slowdown, slurm_plugins, supplies
 from benchmarks.peers import Jobacct, Runexec, require_guest
 from benchmarks.running import CHECKOUT, Failed, last_line, run, workplace
 from benchmarks.slurm_peer import Slurm
+from tests.support.slurm_service import built_plugins
 
-MEASURES = ("guest-faults", "guest-accuracy")
+MEASURES = ("guest-faults", "guest-srun", "guest-accuracy")
 
 
 def boot(measures: Sequence[str], quick: bool) -> dict[str, Any]:
     """On the host. The guest's kernel, and for each measure its result or why it has none."""
-    if "guest-accuracy" in measures:
+    if {"guest-accuracy", "guest-srun"}.intersection(measures):
         run([CHECKOUT / "scripts/provision/packages", "slurm"], timeout_s=900)
+        built_plugins()
+    if "guest-accuracy" in measures:
         supplies.python_peers()
     start = f"import sys; sys.path.insert(0, 'scripts'); import {__name__} as it; it.inside({list(measures)}, {quick})"
     with tempfile.TemporaryDirectory() as out:
-        vm = [CHECKOUT / "scripts/vm", "--timeout=1200", "--out", out, "--", "python", "-c", start]
+        vm = [CHECKOUT / "scripts/vm", "--timeout=1700", "--mem=3072", "--out", out, "--", "python", "-c", start]
         done = run(vm, CHECKOUT, check=False, timeout_s=1800)
         path = Path(out, "results")
         results = json.loads(path.read_text()) if path.exists() else {}
@@ -39,6 +42,8 @@ def inside(measures: Sequence[str], quick: bool) -> None:
             with workplace() as folder:
                 if name == "guest-faults":
                     results[name] = dataclasses.asdict(slowdown.faults(quick, folder, guest=True))
+                elif name == "guest-srun":
+                    results[name] = dataclasses.asdict(slurm_plugins.measure_srun(quick))
                 else:
                     slurms = [Slurm(plugin, interval) for plugin in ("linux", "cgroup") for interval in (None, 1)]
                     results[name] = accuracy.read_with([Jobacct(), Runexec(), *slurms], guest=True, quick=quick)

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import accuracy, collector, in_guest, launch, node, slowdown, supplies
+from benchmarks import accuracy, collector, in_guest, launch, node, slowdown, slurm_plugins, supplies
 from benchmarks.figures import NOT_MEASURED, Table
 from benchmarks.peers import Jobacct, Runexec, host_peers
 from benchmarks.running import CHECKOUT, Failed, run, workplace
@@ -27,6 +27,7 @@ from jobacct.collector.core.errors import JobacctError
 
 _TIMED: dict[str, Callable[[bool, Path], Table]] = {
     "sample": collector.measure_sample,
+    "poll": slurm_plugins.measure_poll,
     "launch": lambda quick, _: launch.measure(quick),
     "forks": slowdown.forks,
     "faults": slowdown.faults,
@@ -75,7 +76,7 @@ def _setting(measures: Sequence[str], quick: bool) -> Table:
     versions: dict[str, Callable[[], str]] = {"jobacct": Jobacct().version, "commit": commit}
     if {"launch", "accuracy"}.intersection(measures):
         versions |= {peer.name: peer.version for peer in host_peers()}
-    if {"sample", "guest-accuracy"}.intersection(measures):
+    if {"sample", "poll", "guest-accuracy", "guest-srun"}.intersection(measures):
         versions |= {"Slurm": slurm, "psutil": lambda: psutil.__version__}
     if "guest-accuracy" in measures:
         versions["runexec (BenchExec)"] = Runexec().version

@@ -21,12 +21,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from tests.support.sensors import Powercap
-from tests.support.service import Daemon, MockStep, own_slice
-
-
-def _cpu_s(pid: int) -> float:
-    """To the nanosecond, with threads that have ended. This is clock_getcpuclockid(3), which Python lacks."""
-    return time.clock_gettime(~pid << 3 | 2)
+from tests.support.service import Daemon, MockStep, cpu_s_of, own_slice
 
 
 def _wait_ms(step: MockStep, daemon: Daemon, event: str) -> float:
@@ -44,14 +39,14 @@ def _measure(args: argparse.Namespace, top: Path, daemon: Daemon) -> dict[str, f
         starts.append(_wait_ms(steps[-1], daemon, "start"))
         steps[-1].release()
     time.sleep(args.freq + 2)  # the first tick finds that every step has run
-    cpu_s, began = _cpu_s(pid), time.monotonic()
+    cpu_s, began = cpu_s_of(pid), time.monotonic()
     for tick in range(1, args.ticks + 1):
         for step in steps if args.busy else ():
             step.release()  # one more line for cat
         if args.scrape:
             daemon.page()
         time.sleep(max(began + tick * args.freq - time.monotonic(), 0))
-    share = (_cpu_s(pid) - cpu_s) / (time.monotonic() - began)
+    share = (cpu_s_of(pid) - cpu_s) / (time.monotonic() - began)
     process = psutil.Process(pid)
     held = {"rss_mib": process.memory_info().rss / 2**20, "descriptors": process.num_fds()}
     if daemon.metric("jobacct_service_steps") != args.steps:

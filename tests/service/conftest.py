@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.service import Daemon, own_slice
+from tests.support.slurm_service import cluster  # noqa: F401
 
 
 @pytest.fixture

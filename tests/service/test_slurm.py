@@ -1,63 +1,24 @@
-"""The service and its plugin beside a real Slurm. Each node has a daemon and a state folder of its own."""
+"""The service and its SPANK plugin beside a real Slurm."""
 
-import contextlib
 import json
 import os
-import pwd
 import shutil
 import signal
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from jobacct.collector.core.units import parse_size
-from jobacct.collector.service.plugins.build import SPANK, build
-from tests.support.service import Daemon, ended_job, jobs_in
+from tests.support.service import ended_job, jobs_in
 from tests.support.slurm_cluster import PATIENCE_S, wait_for
+from tests.support.slurm_service import AS_NOBODY, HOME, LOGIN, NOBODY, SPOOL, UNTIL_TOLD, WORK, account, built_plugins
 from tests.support.steps import JOBACCT, jobacct, near
 from tests.support.workloads import MIB, WORKLOAD
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(2 * PATIENCE_S)]
 
-NOBODY = pwd.getpwnam("nobody")
-AS_NOBODY = {"user": NOBODY.pw_uid, "group": NOBODY.pw_gid, "extra_groups": []}
-HOME = Path("/tmp/service")
-WORK, SPOOL, LOGIN, PLUGIN = (HOME / name for name in ("workload", "spool", "login", "jobacct.so"))
-UNTIL_TOLD = f"until [ -e {HOME}/go/$SLURM_JOB_ID ]; do sleep 0.3; done"
-
-
-@pytest.fixture(scope="module")
-def cluster(slurm):
-    slurm.configure()
-    for name in ("spool", "login", "sockets", "go", *slurm.nodes):
-        (HOME / name).mkdir(parents=True)
-    shutil.copy(WORKLOAD, WORK)
-    daemons = {node: Daemon(HOME / node, "--node", node, "--spool", SPOOL, "--freq=2") for node in slurm.nodes}
-    with contextlib.ExitStack() as stack:
-        for node, daemon in daemons.items():
-            daemon.launch()
-            stack.callback(daemon.stop)
-            (HOME / "sockets" / node).symlink_to(daemon.folder)
-        PLUGIN.write_bytes(build(SPANK))
-        for daemon in daemons.values():
-            daemon.wait_until_ready()
-
-        def plugin(arguments="wait_ms=120000"):  # Python is too slow here for the default
-            return slurm.plugstack(f"optional {PLUGIN} dir={HOME}/sockets/%n {arguments}")
-
-        def sbatch(script, *options):
-            command = ("sbatch", "--parsable", "-o/dev/null", *options, "--wrap", script)
-            return slurm.run(*command, **AS_NOBODY).stdout.strip()
-
-        yield SimpleNamespace(daemons=daemons, n1=daemons["n1"], plugin=plugin, sbatch=sbatch)
-        for daemon in daemons.values():
-            assert daemon.metric("jobacct_service_faults_total") == 0, daemon.log()
-
-
-def account(job, parts):
-    return ended_job(LOGIN, job, parts, SPOOL, wait_for)
+built_plugins()
 
 
 def assert_matches_sacct(slurm, job):
@@ -162,7 +123,7 @@ def test_killing_the_service_harms_no_job_and_loses_no_step(slurm, cluster):
             wait_for(lambda: has_peaked(n1, job_id, step, mib))  # noqa: B023
         n1.stop(signal.SIGKILL)
         try:
-            (HOME / "go" / job_id).touch()
+            cluster.let_go(job_id)
             last = slurm.job_cgroup("n1", job_id) / "step_2/user/cgroup.events"
             wait_for(lambda: last.exists() and "populated 1" in last.read_text())
         finally:
@@ -199,7 +160,7 @@ def test_without_the_plugin_a_step_is_found_and_says_what_may_be_missing(slurm, 
     job_id = cluster.sbatch(script, "-N2")
     for daemon in cluster.daemons.values():
         wait_for(lambda: (record := is_running(daemon, job_id, "0")) and len(record.tasks) == 2)  # noqa: B023
-    (HOME / "go" / job_id).touch()
+    cluster.let_go(job_id)
     job = account(job_id, 3)
     assert_matches_sacct(slurm, job)
     record = job.steps["0"].record
@@ -234,7 +195,7 @@ def test_the_summary_joins_the_admin_comment(slurm, cluster):
     with cluster.plugin():
         job_id = cluster.sbatch(f"srun -N2 {WORK} hold 0 0 10 < /dev/null; {UNTIL_TOLD}", "-N2")
         slurm.run("scontrol", "update", f"job={job_id}", "AdminComment=theirs, with a=b")
-        (HOME / "go" / job_id).touch()
+        cluster.let_go(job_id)
         total = account(job_id, 3).total
     comment = wait_for(
         lambda: "jobacct" in (text := slurm.sacct(job_id, "AdminComment")[job_id]["AdminComment"]) and text

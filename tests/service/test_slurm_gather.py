@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -14,48 +13,34 @@ from tests.support.sensors import Powercap
 from tests.support.slurm_cluster import PATIENCE_S, Cluster, wait_for
 from tests.support.slurm_service import (
     AS_NOBODY,
-    LONG_WAIT_MS,
-    PLUGINS,
-    SOCKETS,
     UNTIL_TOLD,
     WORK,
     account,
+    built_plugins,
     services,
+    use_our_plugins,
 )
-from tests.support.steps import JOBACCT, near
+from tests.support.steps import near
 from tests.support.workloads import MIB
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(2 * PATIENCE_S)]
+
+built_plugins()
 
 WATTS = 200
 COLUMNS = ("MaxRSS", "MaxRSSTask", "MaxRSSNode", "TotalCPU", "MaxDiskWrite", "TRESUsageInTot", "ConsumedEnergyRaw")
 
 
-def ours(*params, folder=PLUGINS, **more):
-    return Cluster().configure(
-        **{
-            "PluginDir": f"{Cluster.plugin_dir}:{folder}",
-            "JobAcctGatherType": "jobacct_gather/jobacct",
-            "AcctGatherEnergyType": "acct_gather_energy/jobacct",
-            "JobAcctGatherParams": ",".join([f"jobacct_dir={SOCKETS}", f"jobacct_wait_ms={LONG_WAIT_MS}", *params]),
-            "AcctGatherNodeFreq": 5,
-            "PrologFlags": "Contain",
-        }
-        | more
-    )
-
-
 @pytest.fixture(scope="module")
 def running():
-    subprocess.run([*JOBACCT, "gather-plugin", "--output", PLUGINS], check=True)
     sysfs = Path("/tmp/gather-sysfs")
-    with Powercap(sysfs).drawing(WATTS, 0.2), mock.patch.dict(os.environ, JOBACCT_SYSFS=str(sysfs)), services() as both:
+    with Powercap(sysfs).drawing(WATTS, 0.5), mock.patch.dict(os.environ, JOBACCT_SYSFS=str(sysfs)), services() as both:
         yield both
 
 
 @pytest.fixture
 def slurm(running):
-    yield ours()
+    yield use_our_plugins()
     for log in Cluster.logs.glob("slurmd-*"):
         assert not re.search(r"error:.*jobacct|jobacct: |[Ss]egmentation|Sanitizer", log.read_text())
 
@@ -145,7 +130,7 @@ def test_sstat_and_scontrol_show_a_running_job_over_two_nodes(slurm, running):
 
     def watts():
         shown = re.search(r"CurrentWatts=(\d+) AveWatts=(\d+)", slurm.run("scontrol", "show", "node", "n2").stdout)
-        return shown and all(near(int(figure), WATTS, 0.2) for figure in shown.groups())
+        return shown and all(near(int(figure), WATTS, 0.5) for figure in shown.groups())
 
     assert wait_for(watts, "the node's power")
 

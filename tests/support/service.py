@@ -35,6 +35,11 @@ def fetch(url):
         return reply.read().decode()
 
 
+def cpu_s_of(pid):
+    """To the nanosecond, with threads that have ended. This is clock_getcpuclockid(3), which Python lacks."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
 def jobs_in(state_dir, job, spool=None):
     with mock.patch.dict(os.environ, JOBACCT_STATE_DIR=str(state_dir)):
         return list(History(spool=spool and str(spool)).jobs(Selection(frozenset([str(job)]))))

@@ -67,7 +67,8 @@ class Stepd:
     def hear(self):
         while b"\n" not in self._heard:
             assert select.select([self.process.stdout], [], [], 4 * PATIENCE_S)[0], "stepd is silent"
-            assert (more := self.process.stdout.read(1 << 16)), f"stepd ended with status {self.process.wait()}"
+            more = self.process.stdout.read(1 << 16)
+            assert more, f"stepd ended with status {self.process.wait()}"
             self._heard += more
         line, _, self._heard = self._heard.partition(b"\n")
         return line.decode()
