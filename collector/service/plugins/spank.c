@@ -63,7 +63,7 @@ static void describe_batch_job(struct request *request, const slurm_conf_t *conf
 static void describe(struct request *request, bool with_arguments)
 {
 	const slurm_conf_t *conf = dlsym(RTLD_DEFAULT, "slurm_conf");
-	uint32_t job = 0, step_id = 0, node_id = 0, nodes = 0, attempt = 0;
+	uint32_t job = 0, step_id = 0, node_id = 0, nodes = 0;
 	uint64_t mem_mib = 0;
 	uint16_t cpus = 0;
 	uid_t uid = 0;
@@ -85,8 +85,7 @@ static void describe(struct request *request, bool with_arguments)
 	FIELD(request, "mem_mib=%llu", (unsigned long long)mem_mib);
 	if (conf && conf->cluster_name)
 		FIELD(request, "cluster=%s", conf->cluster_name);
-	if (!spank_get_item(spank, S_SLURM_RESTART_COUNT, &attempt))
-		FIELD(request, "attempt=%u", attempt);
+	/* No attempt: S_SLURM_RESTART_COUNT is always 0, and a first run can inherit SLURM_RESTART_COUNT from its submitter. */
 	if (step_id == SLURM_BATCH_SCRIPT)
 		describe_batch_job(request, conf);
 	else if (!spank_get_item(spank, S_JOB_NNODES, &nodes))
