@@ -166,6 +166,8 @@ def _isolated():
         config.chmod(0o644)
         patch.setenv("JOBACCT_STATE_DIR", str(state))
         patch.setenv("JOBACCT_CONFIG", str(config))
+        if not os.environ.get("JOBACCT_GUEST"):  # or a service on mock cgroups would ask this machine's own Slurm
+            patch.setenv("SLURM_CONF", str(folder / "no-slurm.conf"))
         yield state
 
 

@@ -12,7 +12,10 @@ from functools import partial
 
 from jobacct.collector.cli.past import add_source_arguments, open_history
 from jobacct.collector.cli.table import add_table_arguments, print_table
+from jobacct.collector.core.ending import start_of
 from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.hostlist import parse_counts, parse_nodes
+from jobacct.collector.core.identity import ids_of, job_label
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.slurm.formats import FormatOptions
 from jobacct.collector.core.slurm.table import parse_format
@@ -22,13 +25,7 @@ from jobacct.collector.history.database import Selection
 from jobacct.collector.history.jobs import Job, ran_within
 from jobacct.collector.history.reader import History
 from jobacct.collector.reports import sacct
-from jobacct.collector.reports.sacct_filters import (
-    Filter,
-    parse_counts,
-    parse_nodes,
-    parse_states,
-    split_lists,
-)
+from jobacct.collector.reports.sacct_filters import Filter, parse_states, split_lists
 from jobacct.collector.reports.sacct_times import parse_time
 
 EXAMPLE = """
@@ -36,18 +33,30 @@ jobacct acct --usage
 jobacct acct -j 42 -P -o JobID,State,Elapsed,TotalCPU,MaxRSS,PeakMem
 jobacct acct -S now-7days -s OOM,TO --json
 """
-# sacct's filters on what only the scheduler knows.
-_SCHEDULERS = {"-A": "accounts", "-g": "group", "-M": "clusters", "-q": "qos", "-r": "partition", "-W": "wckeys"}
+# sacct's filters on what the history does not keep.
+_SCHEDULERS = {"-g": "group", "-W": "wckeys"}
+_MOST_NAMED = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("which jobs (by default, those that ran since midnight)").add_argument
-    add("-j", "--jobs", "--job", action="append", metavar="JOB[.STEP],...", help="these jobs, whenever they ran")
+    add(
+        "-j",
+        "--jobs",
+        "--job",
+        action="append",
+        metavar="JOB[.STEP],...",
+        help="these jobs, whenever they ran: 7, 7_2, 7+1",
+    )
     add("-u", "--user", "--uid", action="append", metavar="USER,...", help="these users' jobs")
     add("-S", "--starttime", "--start", metavar="TIME", help="jobs that ran after this: 2026-03-01T08:00, now-2days")
     add("-E", "--endtime", "--end", metavar="TIME", help="jobs that ran before this")
     add("-s", "--state", action="append", metavar="STATE,...", help="jobs in these states: COMPLETED or CD, OOM, ...")
     add("--name", action="append", metavar="NAME,...", help="jobs with these names")
+    add("-A", "--accounts", "--account", action="append", metavar="NAME,...", help="Slurm's jobs in these accounts")
+    add("-r", "--partition", action="append", metavar="NAME,...", help="Slurm's jobs in these partitions")
+    add("-q", "--qos", action="append", metavar="NAME,...", help="Slurm's jobs with these qualities of service")
+    add("-M", "--clusters", "--cluster", action="append", metavar="NAME,...", help="Slurm's jobs of these clusters")
     add("-N", "--nodelist", action="append", metavar="NODES", help="jobs that ran on any of these: n1,n[03-08]")
     add("-i", "--nnodes", metavar="MIN[-MAX]", help="jobs with this many nodes")
     add("-I", "--ncpus", metavar="MIN[-MAX]", help="jobs with this many CPUs")
@@ -56,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-T", "--truncate", action="store_true", help="cut Start, End, Elapsed and CPUTime to the window")
     add("-a", "--allusers", action="store_true", help="as root, also look in the homes that autofs would have to mount")
     add("-D", "--duplicates", action="store_true", help="for sacct's sake: every run of an id is listed anyway")
-    add("-L", "--allclusters", "--local", action="store_true", help="for sacct's sake: there is one history")
+    add("-L", "--allclusters", "--local", action="store_true", help="for sacct's sake: every cluster is listed anyway")
     for flag, name in _SCHEDULERS.items():
         add(flag, f"--{name}", help=argparse.SUPPRESS)
     add_source_arguments(parser)
@@ -103,29 +112,52 @@ def _filter(args: argparse.Namespace, jobs: frozenset[str] | None) -> Filter:
     if since is not None and until is not None and since > until:
         raise InputError("--starttime is after --endtime; swap them")
     states = split_lists(args.state)
+    clusters = split_lists(args.clusters)
     return Filter(
-        Selection(jobs, since, until),
+        Selection(jobs, since, until).with_members(),
         None if states is None else parse_states(states),
         split_lists(args.name),
-        None if args.nodelist is None else parse_nodes(",".join(args.nodelist)),
-        *(None if text is None else parse_counts(text) for text in (args.nnodes, args.ncpus)),
+        None if args.nodelist is None else set(parse_nodes(",".join(args.nodelist))),
+        None if args.nnodes is None else parse_counts(args.nnodes),
+        None if args.ncpus is None else parse_counts(args.ncpus),
+        _lowered(split_lists(args.accounts)),
+        split_lists(args.partition),
+        _lowered(split_lists(args.qos)),
+        None if clusters and {"all", "-1"} & {*clusters} else _lowered(clusters),
     )
+
+
+def _lowered(names: list[str] | None) -> list[str] | None:
+    """Slurm takes such a name in either case, and mostly keeps it in lower case."""
+    return names and list({*names, *map(str.lower, names)})
 
 
 def _rows(
     history: History, args: argparse.Namespace, wanted: Filter, named: set[tuple[str, str | None]]
 ) -> Iterator[tuple[Job, StepRecord]]:
-    job = None
+    job, lacking, first_lacking = None, 0, list[str]()
     for job in history.jobs(wanted.selection()):
-        steps = [step for step in job.steps.values() if not named or named & {(job.id, None), (job.id, step.name)}]
-        if not steps or not wanted.accepts(job.total):
+        ids, steps = ids_of(job.identity), list(job.steps.values())
+        if job.unrecorded:
+            steps = sorted(steps + job.unrecorded, key=lambda step: int(start_of(step.record)))
+        if named and not any((one, None) in named for one in ids):
+            steps = [step for step in steps if any((one, step.name) in named for one in ids)]
+            if not steps:
+                continue
+        if not wanted.accepts(job):
             continue
+        if job.gaps:
+            lacking += 1
+            first_lacking += [job_label(job.identity)] * (lacking <= _MOST_NAMED)
         if args.allocations or not args.json:
             yield job, replace(job.total, tasks=[]) if args.json else job.total
         for step in () if args.allocations else steps:
-            parts = [part.record for part in step.parts]
+            parts = [part.record for part in step.parts] or [step.record]
             if ran_within(parts, wanted.window):
                 yield from ((job, record) for record in (parts if args.per_node else [step.record]))
+    if lacking:
+        which = ", ".join(first_lacking) + (f" and {lacking - _MOST_NAMED} more" if lacking > _MOST_NAMED else "")
+        history.warn(f"steps or nodes are missing from job{'s' * (lacking > 1)} {which}; -o JobID,Notes%-80 says which")
     if not job and os.isatty(2) and not (args.jobs or args.starttime or args.endtime):
         history.warn("no such job has run since midnight; -S now-7days looks further back")
 

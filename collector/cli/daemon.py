@@ -30,6 +30,7 @@ _SETTINGS = (
     *METRICS,
     "spool",
     "store_argv",
+    "sacct_period",
     "admin_comment",
     "freq",
     "tracker",
@@ -97,6 +98,8 @@ def main(args: argparse.Namespace) -> int:
         raise InputError(f"--node: {args.node!r} is not a node's name; give the NodeName of slurm.conf")
     if not settings.history and (settings.spool or settings.admin_comment):
         raise InputError("--spool and --admin-comment take their records from the history; drop --no-history")
+    if settings.admin_comment and not settings.sacct_period:
+        raise InputError("--admin-comment learns of a job's end from sacct; give --sacct-period a number above 0")
     if os.geteuid() != 0:
         raise UnavailableError("the node service needs root; without it, use 'srun jobacct run -- COMMAND'")
     folder = _slice_folder(settings)

@@ -4,19 +4,36 @@ import argparse
 import json
 
 from jobacct.collector.config import add_options, load_settings
+from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.text import printable
 from jobacct.collector.launch.doctor import check_host
 
-EXAMPLE = "sudo jobacct doctor"
+EXAMPLE = """
+sudo jobacct doctor
+sudo jobacct doctor --slurm -S now-7days --mend
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print a list of findings")
-    add_options(parser)
+    add = parser.add_argument_group("the history beside Slurm's").add_argument
+    add("--slurm", action="store_true", help="in place of the host's checks, list what sacct has and the history lacks")
+    add("-S", "--starttime", metavar="TIME", help="of the jobs that ended after this (default: now-1day)")
+    add("-E", "--endtime", metavar="TIME", help="and before this (default: now-5minutes)")
+    add("-N", "--nodelist", metavar="NODES", help="on these nodes (default: all with a spool folder, or else this one)")
+    add("--mend", action="store_true", help="as root, store Slurm's account of each job that has none here")
+    add_options(parser, "spool")
 
 
 def main(args: argparse.Namespace) -> int:
-    findings = list(check_host(load_settings(vars(args))))
+    settings = load_settings(vars(args))
+    if args.slurm:
+        from jobacct.collector.cli.doctor_slurm import check_slurm
+
+        return check_slurm(args, settings)
+    if args.mend or args.starttime or args.endtime or args.nodelist:
+        raise InputError("--mend, -S, -E and -N are for the check against Slurm; add --slurm")
+    findings = list(check_host(settings))
     if args.json:
         print(json.dumps([finding._asdict() for finding in findings], indent=2))
         return 0

@@ -8,6 +8,7 @@ import textwrap
 from jobacct.collector.cli.past import add_job_arguments, count, named_job, open_history, print_lines
 from jobacct.collector.core.ending import start_of
 from jobacct.collector.core.errors import JobacctError
+from jobacct.collector.core.identity import job_label
 from jobacct.collector.history.jobs import Job
 from jobacct.collector.history.reader import History
 from jobacct.collector.host.output import OutputFile
@@ -63,7 +64,7 @@ def _print_trees(job: Job, trees: dict[str, Tree], args: argparse.Namespace) -> 
     unicode = (sys.stdout.encoding or "").lower() == "utf-8"
     for name, tree in trees.items():
         record, rows = job.steps[name].record, tree.rows(args.sort, args.depth)
-        print_lines([f"Step {job.id}.{name} on {record.node}: {record.state}"])
+        print_lines([f"Step {job_label(record)}.{name} on {record.node}: {record.state}"])
         print_lines(tree_lines(rows, args.sort, args.lines, unicode) if rows else ["No ended process is on record."])
         print()
 

@@ -76,6 +76,7 @@ class Settings:
     slice: str = _option(v.text, "system.slice", "CGROUP", "the cgroup that holds Slurm's slurmstepd.scope")
     spool: str | None = _option(v.path, None, "FOLDER", "also write each finished record to this folder")
     store_argv: bool = _switch(False, "keep the arguments of the jobs that the node service sees")
+    sacct_period: float = _option(v.seconds(0, 86400), 60.0, "SECONDS", "least time between calls of sacct; 0 for none")
     admin_comment: bool = _switch(False, "put each job's summary in Slurm's AdminComment")
 
     energy: str = _option(v.name, "auto", "SOURCE", "auto, none, rapl, ipmi, hwmon, pm_counters or a site's own")

@@ -10,12 +10,27 @@ from typing import Any, TypeVar
 
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.figures import FIGURES, merged_by
-from jobacct.collector.core.record import LIVE_STATES, CommandTotal, Container, Exit, Quality, Source, State, StepRecord
+from jobacct.collector.core.identity import agreed, shared_identity
+from jobacct.collector.core.record import (
+    LIVE_STATES,
+    CommandTotal,
+    Container,
+    Exit,
+    Quality,
+    Request,
+    Source,
+    State,
+    StepRecord,
+)
 
 T = TypeVar("T")
 _Span = tuple[float, float]
 
-_STATES: tuple[State, ...] = (*LIVE_STATES, "OUT_OF_MEMORY", "TIMEOUT", "CANCELLED", "FAILED", "LOST", "COMPLETED")
+_STATES: tuple[State, ...] = (  # the worst first
+    *LIVE_STATES,
+    *("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "DEADLINE", "REQUEUED", "RESIZING", "REVOKED"),
+    *("OUT_OF_MEMORY", "TIMEOUT", "CANCELLED", "FAILED", "LOST", "COMPLETED"),
+)
 _SOURCES: tuple[Source, ...] = ("exact", "attributed", "sampled")
 
 
@@ -67,12 +82,24 @@ def _identity(parts: list[StepRecord]) -> StepRecord:
         command=_common(_values(parts, "command")) or [],
         user=_common(_values(parts, "user")),
         uid=_common(_values(parts, "uid")),
+        name=agreed(_values(parts, "name")),
+        request=_request(parts),
         state=worst.state,
         reason=worst.reason,
         exit=Exit() if worst.state in LIVE_STATES else worst.exit,
         container=_common(_values(parts, "container")) or Container(),
         oom=next(filter(None, _values(parts, "oom")), None),
+        **shared_identity(parts),
     )
+
+
+def _request(parts: list[StepRecord]) -> Request:
+    """The nodes of one step each hold a share. Steps share their job's allocation, so theirs do not add up."""
+    if len(_groups(parts, attrgetter("job", "step"))) > 1:
+        return Request()
+    shares = [node[0].request for node in _by_node(parts)]
+    cpus, mem_bytes, gpus = (_total(_values(shares, key)) for key in ("cpus", "mem_bytes", "gpus"))
+    return Request(cpus, mem_bytes, agreed(_values(shares, "time_s")), agreed(_values(shares, "nodes")), gpus)
 
 
 def _quality(parts: list[StepRecord]) -> Quality:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from jobacct.collector.core.errors import InputError
 
@@ -39,7 +39,7 @@ class _MismatchError(Exception):
 
 def _make_converter(kind: Any) -> _Converter:
     origin, arguments = get_origin(kind), get_args(kind)
-    if origin is UnionType:  # always `X | None`
+    if origin in (UnionType, Union):  # always `X | None`
         present = _converter(arguments[0])
         return lambda data: None if data is None else present(data)
     if origin is Literal:

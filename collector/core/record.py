@@ -7,7 +7,9 @@ from jobacct.collector.core.plain import from_plain, to_plain
 
 SCHEMA = 1
 
-State = Literal["RUNNING", "SUSPENDED", "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "LOST"]
+NodeState = Literal["RUNNING", "SUSPENDED", "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "LOST"]
+# Only the scheduler can tell the rest, so no collector stores a step with one of them.
+State = Literal[NodeState, "NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "DEADLINE", "REQUEUED", "RESIZING", "REVOKED"]
 Source = Literal["exact", "attributed", "sampled"]
 LIVE_STATES: tuple[State, ...] = ("RUNNING", "SUSPENDED")
 
@@ -158,6 +160,34 @@ class Request(Part):
 
 
 @_part
+class ListedStep(Part):
+    """A step as Slurm's database has it."""
+
+    step: str = ""
+    name: str | None = None
+    nodes: str | None = None  # with Slurm's ranges
+    state: State | None = None
+    exit: Exit = field(default_factory=Exit)
+    start_unix_s: float | None = None
+    end_unix_s: float | None = None
+    elapsed_s: float | None = None
+    request: Request = field(default_factory=Request)
+
+
+@_part
+class Allocation(Part):
+    """What Slurm's database has of a job, beyond the keys that every record has."""
+
+    submit_unix_s: float | None = None
+    eligible_unix_s: float | None = None
+    time_limit: str | None = None  # "UNLIMITED" or "Partition_Limit", where `request.time_s` has no number
+    requested_tres: str | None = None
+    allocated_tres: str | None = None
+    derived_exit: Exit = field(default_factory=Exit)
+    steps: list[ListedStep] = field(default_factory=list)
+
+
+@_part
 class Container(Part):
     id: int | None = None
     path: str | None = None
@@ -243,6 +273,7 @@ class StepRecord(Part):
     het_job: str | None = None
     het_offset: int | None = None
     request: Request = field(default_factory=Request)
+    allocation: Allocation | None = None  # on a job's record, and never on a step's
     state: State = "RUNNING"
     reason: str | None = None  # why jobacct ended the step, if it did
     exit: Exit = field(default_factory=Exit)

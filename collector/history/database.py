@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 
 from jobacct.collector.core.ending import end_of, start_of, supersedes
 from jobacct.collector.core.errors import InputError, UnavailableError
+from jobacct.collector.core.identity import family_of
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.journal import DAY_S, Policy, job_of, to_json
 
@@ -30,6 +31,11 @@ MIGRATIONS: list[tuple[str, ...]] = [
         " data BLOB NOT NULL, PRIMARY KEY (step, number))",
     ),
 ]
+# The record's array_job or het_job. Without a trusted schema, an older SQLite allows no JSON function in an index.
+_IN_FAMILY = """instr(record, '_job":"')"""
+_FAMILY = f"CAST(substr(record, {_IN_FAMILY} + 7, 10) AS INTEGER)"
+# It is no migration, since a jobacct that does not know of this index can still read and write the database.
+_FAMILY_INDEX = f"CREATE INDEX IF NOT EXISTS steps_by_family ON steps ({_FAMILY}) WHERE {_IN_FAMILY}"
 
 
 class Selection(NamedTuple):
@@ -44,6 +50,11 @@ class Selection(NamedTuple):
     until: float | None = None
     states: Collection[str] | None = None
     words: tuple[Collection[str], ...] = ()
+    families: frozenset[str] = frozenset()  # arrays and heterogeneous jobs whose members `jobs` may name
+
+    def with_members(self) -> "Selection":
+        """One in which `jobs` are sacct's ids: 7_2 and 7+1 name members, and 7 names all of them too."""
+        return self._replace(families=frozenset(filter(None, map(family_of, self.jobs or ()))))
 
     def has_words(self, texts: Collection[str]) -> bool:
         states = [] if self.states is None else [[f'"{state}"' for state in self.states]]
@@ -124,6 +135,7 @@ class Database:
                 self._sql.execute("PRAGMA synchronous = EXTRA")  # the journal's copy goes once this has committed
                 if version < len(MIGRATIONS):
                     self._migrate(version)
+                self._sql.execute(_FAMILY_INDEX)
         except BaseException:
             self.close()
             raise
@@ -216,6 +228,11 @@ class Database:
             query += " HAVING max(state IN (SELECT value FROM json_each(?)))"
             values.append(json.dumps(list(selection.states)))
         return self._sql.execute(query, values).fetchall()
+
+    def members(self, families: Collection[str]) -> list[str]:
+        """The raw ids of these arrays' and heterogeneous jobs' members."""
+        query = f"SELECT job FROM steps WHERE {_IN_FAMILY} AND {_FAMILY} IN (SELECT value FROM json_each(?))"
+        return [job for (job,) in self._sql.execute(query, (json.dumps(list(map(int, families))),))]
 
     def rows(self, jobs: Collection[str]) -> list[tuple[str, str]]:
         """The name and JSON of these jobs' steps. All are fetched at once, so that a slow consumer holds no lock."""

@@ -1,4 +1,4 @@
-"""Stored records grouped into jobs: by run of a job id, then by step, with a step's nodes folded into one record."""
+"""A job as the history shows it: its steps, each over all its nodes, with what Slurm says of them."""
 
 import time
 from collections import defaultdict
@@ -7,20 +7,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from jobacct.collector.core.ending import end_of, start_of, supersedes
+from jobacct.collector.core import joined
+from jobacct.collector.core.ending import end_of, start_of
+from jobacct.collector.core.identity import SLURMS_OWN_STEPS, is_scheduled, shared_identity
+from jobacct.collector.core.joined import Gap
 from jobacct.collector.core.merge import merge_records
-from jobacct.collector.core.nesting import is_slurms, runs_inside
-from jobacct.collector.core.record import LIVE_STATES, StepRecord
+from jobacct.collector.core.record import LIVE_STATES, ListedStep, Request, StepRecord
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.places import Place
 
-_ALLOCATION_STEPS = ("batch", "extern")
-# A step's nodes start within this time of each other's runs, their clocks' errors included.
-_SAME_STEP_SLACK_S = 300
-
 
 class Stored(NamedTuple):
-    """What one collector kept of a step on one node."""
+    """What one collector kept of a step on one node, or of a job's allocation."""
 
     record: StepRecord
     place: Place
@@ -43,42 +41,84 @@ def known(fold: Callable[[list[Any]], Any], values: Iterable[Any]) -> Any:
 class JobStep:
     name: str
     parts: list[Stored] = field(default_factory=list)
+    identity: StepRecord | None = None  # of a Slurm job
+    listed: ListedStep | None = None
 
     @cached_property
     def record(self) -> StepRecord:
         """The step over all its nodes. Each task names its node."""
-        if len(self.parts) == 1:
-            return self.parts[0].record
         records = [part.record for part in self.parts]
         records.sort(key=lambda record: min((task.task_id for task in record.tasks), default=0))
-        return merge_records(records)
+        measured = merge_records(records) if len(records) > 1 else next(iter(records), None)
+        if self.identity:
+            return joined.step_record(measured, self.identity, self.listed, self.gap)
+        assert measured
+        return measured
 
-    def takes(self, record: StepRecord) -> bool:
-        """Whether `record` is another node or rank of this step, and not the same step of a later run."""
-        ranks = {task.task_id for task in record.tasks}
-        for other in (part.record for part in self.parts if part.record.node == record.node):
-            if not ranks or not other.tasks or ranks & {task.task_id for task in other.tasks}:
-                return False
-        return any(start_of(record) <= end_of(part.record) + _SAME_STEP_SLACK_S for part in reversed(self.parts))
+    @cached_property
+    def gap(self) -> Gap | None:
+        return joined.gap_in(self.name, [part.record for part in self.parts], self.listed)
 
 
 @dataclass
 class Job:
-    """One run of a job id."""
+    """One run of a job id. Without an allocation it has at least one step."""
 
     id: str
-    steps: dict[str, JobStep] = field(default_factory=dict)  # in order of their start
+    steps: dict[str, JobStep] = field(default_factory=dict)  # those with a record, in order of their start
+    allocation: Stored | None = None
+    unrecorded: list[JobStep] = field(default_factory=list)  # those that only Slurm knows
+    whole: bool = True  # False for one step of a job
 
     @property
     def parts(self) -> list[Stored]:
         return [part for step in self.steps.values() for part in step.parts]
 
+    @property
+    def stored(self) -> list[Stored]:
+        return [self.allocation, *self.parts] if self.allocation else self.parts
+
+    @property
+    def place(self) -> Place:
+        return (self.allocation or next(iter(self.steps.values())).parts[0]).place
+
+    @cached_property
+    def identity(self) -> StepRecord:
+        """A record of which only the ids, the name and the keys that all steps share are of use."""
+        records = [part.record for part in self.stored]
+        if not self.scheduled:
+            return records[0]
+        name = next((record.name for record in records if record.step == "batch"), None)
+        identity = StepRecord(job=self.id, user=records[0].user, uid=records[0].uid, name=name)
+        for key, value in shared_identity(records).items():
+            setattr(identity, key, value)
+        return joined.with_identity(identity, self.allocation.record) if self.allocation else identity
+
+    @cached_property
+    def scheduled(self) -> bool:
+        """Whether it is Slurm's."""
+        return any(is_scheduled(part.record) for part in self.stored)
+
+    def join(self) -> None:
+        """Tell the steps what is known of the job, once it has them all."""
+        if not self.scheduled:
+            return
+        allocation = self.allocation and self.allocation.record.allocation
+        listed = {step.step: step for step in allocation.steps} if allocation else {}
+        for name, step in self.steps.items():
+            step.identity, step.listed = self.identity, listed.pop(name, None)
+        self.unrecorded = [JobStep(name, [], self.identity, step) for name, step in listed.items()]
+
+    @property
+    def gaps(self) -> list[Gap]:
+        return [step.gap for step in (*self.steps.values(), *self.unrecorded) if step.gap] if self.scheduled else []
+
     def only(self, step: str) -> "Job":
-        return Job(self.id, {step: self.steps[step]})
+        return Job(self.id, {step: self.steps[step]}, whole=False)
 
     @cached_property
     def nodes(self) -> dict[str, StepRecord]:
-        """The job on each of its nodes, over all its steps."""
+        """The job on each of the nodes that have a record of it, over all its steps."""
         by_node = defaultdict(list)
         for part in self.parts:
             by_node[part.record.node].append(part.record)
@@ -87,12 +127,21 @@ class Job:
     @cached_property
     def total(self) -> StepRecord:
         """The whole job. It has no step id, and its tasks are those of its widest step."""
+        if not self.whole:
+            return replace(next(iter(self.steps.values())).record, step="")
+        if not self.scheduled:
+            return self._measured()
+        measured = self._measured() if self.steps else StepRecord(job=self.id)
+        allocation = self.allocation.record if self.allocation else None
+        return joined.job_record(measured, self.identity, allocation, [p.record for p in self.parts], self.gaps)
+
+    def _measured(self) -> StepRecord:
         steps = [step.record for step in self.steps.values()]
         if len(steps) == 1:
-            return replace(steps[0], step="")
+            return replace(steps[0], step="", name=None)
         total = merge_records(part.record for part in self.parts)
         total.limits = merge_records(self.nodes.values()).limits
-        total.limits.time_s = known(max, (step.limits.time_s for step in steps if step.step in _ALLOCATION_STEPS))
+        total.limits.time_s = known(max, (step.limits.time_s for step in steps if step.step in SLURMS_OWN_STEPS))
         total.tasks = max((step.tasks for step in steps), key=len)
         total.command = steps[0].command
         if "batch" in self.steps:  # as in Slurm, the script has the last word
@@ -105,42 +154,9 @@ def _within_allocation(records: list[StepRecord]) -> StepRecord:
     """One node's steps as one. Slurm's steps share the limits of the allocation, rather than add to them."""
     if len(records) == 1:
         return records[0]
-    merged = merge_records(records)
+    merged, own = merge_records(records), [record for record in records if record.step in SLURMS_OWN_STEPS]
     for limit in ("mem_bytes", "cpus"):
-        if whole := known(max, (getattr(r.limits, limit) for r in records if r.step in _ALLOCATION_STEPS)):
+        if whole := known(max, (getattr(record.limits, limit) for record in own)):
             setattr(merged.limits, limit, whole)
+    merged.request = next((record.request for record in own if record.request != Request()), merged.request)
     return merged
-
-
-def each_once(stored: Iterable[Stored]) -> list[Stored]:
-    """The record of each step that stands, without the steps that ran inside one of the node service's."""
-    unique: dict[tuple[int, int, str], Stored] = {}
-    outer = defaultdict(list)
-    for part in stored:
-        key = (part.place.uid, part.place.keeper, part.name)
-        if key not in unique or supersedes(part.record, unique[key].record):
-            unique[key] = part
-    for part in unique.values():
-        if is_slurms(part.record):
-            outer[part.place.uid, part.place.keeper, part.record.job].append(part.record)
-
-    def is_counted(part: Stored) -> bool:  # what a user wrote never hides what root did
-        around = (outer.get((part.place.uid, keeper, part.record.job), ()) for keeper in (0, part.place.keeper))
-        return any(runs_inside(part.record, records) for records in around)
-
-    return [part for part in unique.values() if not is_counted(part)]
-
-
-def group_jobs(stored: Iterable[Stored]) -> list[Job]:
-    """Jobs in order of their start. Two users' records never mix, nor do root's with those that a user kept."""
-    jobs: list[Job] = []
-    latest: dict[tuple[int, int, str], Job] = {}
-    for part in sorted(stored, key=lambda part: start_of(part.record)):
-        record = part.record
-        key = (part.place.uid, part.place.keeper, record.job)
-        job = latest.get(key)
-        if job is None or (record.step in job.steps and not job.steps[record.step].takes(record)):
-            job = latest[key] = Job(record.job)
-            jobs.append(job)
-        job.steps.setdefault(record.step, JobStep(record.step)).parts.append(part)
-    return jobs

@@ -19,11 +19,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypedDict
 
 from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.identity import ALLOCATION
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.units import check_id
 from jobacct.collector.host import procfs
 
 OPEN, DONE, TREE, DRAFT = ".open", ".done", ".tree", ".draft"
+# In place of DONE for an allocation in the spool folder, so that a reader that would take it for a step passes it over.
+JOB = ".job"
 DAY_S = 86400
 
 _MAGIC = b"JAH1"
@@ -77,9 +80,16 @@ def new_entry(record: StepRecord, details: dict[str, Any], rows: list[Any], chun
 def step_name(record: StepRecord) -> str:
     """JOB.STEP.NODE.START, where NODE is a checksum."""
     node_sum = zlib.crc32(record.node.encode(errors="backslashreplace"))
-    return (
-        f"{check_id(record.job, 'job')}.{check_id(record.step, 'step')}.{node_sum:08x}.{record.start_unix_s or 0:.6f}"
-    )
+    step = record.step if record.allocation else check_id(record.step, "step")
+    return f"{check_id(record.job, 'job')}.{step}.{node_sum:08x}.{record.start_unix_s or 0:.6f}"
+
+
+def spool_suffix(name: str) -> str:
+    return JOB if step_of(name).startswith(ALLOCATION) else DONE
+
+
+def step_of(name: str) -> str:
+    return name.partition(".")[2].partition(".")[0]
 
 
 def name_of(stem: str) -> str:

@@ -55,7 +55,8 @@ def prune_files(folder: int, path: str, policy: Policy, mode: int) -> str | None
     now, used = time.time(), 0
     doomed = [name for name in files if name.startswith(".") and files[name].st_mtime < now - DAY_S]  # drafts
     young_until = 0.0
-    for name in sorted((name for name in files if name.endswith(journal.DONE)), key=lambda n: -files[n].st_mtime_ns):
+    finished = (name for name in files if name.endswith((journal.DONE, journal.JOB)))
+    for name in sorted(finished, key=lambda name: -files[name].st_mtime_ns):
         its_files = [one for one in (name, name.removesuffix(journal.DONE) + journal.TREE) if one in files]
         too_old = 0 < policy.max_age_days * DAY_S < now - files[name].st_mtime
         if too_old or 0 < policy.max_bytes < used:

@@ -8,9 +8,12 @@ from collections.abc import Iterable, Iterator
 
 from jobacct.collector.core.ending import end_of, start_of
 from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.identity import ids_of, job_label
+from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.database import Selection, parse_record
 from jobacct.collector.history.details import Details
-from jobacct.collector.history.jobs import Job, Stored, each_once, group_jobs, ran_within
+from jobacct.collector.history.grouping import each_once, group_jobs
+from jobacct.collector.history.jobs import Job, Stored, ran_within
 from jobacct.collector.history.journal import job_of
 from jobacct.collector.history.places import places_to_read, shared_places_to_read
 from jobacct.collector.history.store import Problem
@@ -56,7 +59,7 @@ class History:
             for view in views[uid]:
                 view.expect(job_ids)
         since = selection.since or 0
-        if selection.jobs and selection.jobs == {job for _, job in candidates}:
+        if selection.jobs and selection.jobs <= {job for _, job in candidates}:
             since = min(start for start, _ in candidates.values())
         for view in self._views.values():
             view.tell_losses(since)
@@ -65,7 +68,7 @@ class History:
         for batch, next_start in _batches(candidates):
             for rows in _rows(batch, views):
                 for job in self._jobs_of(rows, selection):
-                    heapq.heappush(waiting, (start_of(job.parts[0].record), next(order), job))
+                    heapq.heappush(waiting, (start_of(job.stored[0].record), next(order), job))
             while waiting and waiting[0][0] <= next_start:
                 yield heapq.heappop(waiting)[2]
 
@@ -73,14 +76,16 @@ class History:
         if not selection.has_words([text for _, _, text in rows]):
             return []
         jobs = group_jobs(each_once(filter(None, itertools.starmap(self._stored, rows))))
-        return [job for job in jobs if ran_within([part.record for part in job.parts], selection)]
+        if selection.jobs is not None:
+            jobs = [job for job in jobs if selection.jobs & (ids_of(job.identity) if selection.families else {job.id})]
+        return [job for job in jobs if ran_within([part.record for part in job.stored], selection)]
 
     def _stored(self, view: View, name: str, text: str) -> Stored | None:
         try:
             record = parse_record(text)
             if not name.startswith(f"{record.job}.{record.step}."):
                 raise InputError("it is filed under another job's id")
-            if not (0 <= start_of(record) < _LATEST_TIME and 0 <= end_of(record) < _LATEST_TIME):
+            if not all(0 <= (time or 0) < _LATEST_TIME for time in _times_in(record)):
                 raise InputError("its times are out of range")
         except InputError as error:
             self.warn(f"a record in {view.place.folder} was left out: {error}")
@@ -92,10 +97,17 @@ class History:
 
     def job(self, job_id: str, step: str | None = None, earlier: int = 0) -> Job:
         """The latest run of a job id, or the one `earlier` runs before it; with `step`, that step of it alone."""
-        found = self.jobs(Selection(frozenset([job_id])))
+        found, member = [], None
+        for run in self.jobs(Selection(frozenset([job_id])).with_members()):
+            if job_id in (run.id, job_label(run.identity)):
+                found.append(run)
+            else:
+                member = member or job_label(run.identity)
+        if member and not found:
+            raise NoSuchJobError(f"job {job_id} has several members; name one, such as {member}")
         runs = [run if step is None else run.only(step) for run in found if step is None or step in run.steps]
         # A user must not be able to hide one of root's records behind a later one of their own making.
-        runs.sort(key=lambda run: not self._views[run.parts[0].place].foreign)
+        runs.sort(key=lambda run: not self._views[run.place].foreign)
         label = job_id if step is None else f"{job_id}.{step}"
         if not runs:
             raise NoSuchJobError(f"job {label} is not in the history that you can read; 'jobacct acct' lists today's")
@@ -103,7 +115,9 @@ class History:
             raise NoSuchJobError(f"job {label} has {len(runs)} run(s) in the history; --earlier must be less than that")
         if len(runs) > 1 and not earlier:
             self.warn(f"{len(runs)} runs had the id {label}; --earlier N or --user picks another")
-        return runs[-1 - earlier]
+        if not (run := runs[-1 - earlier]).steps:
+            raise NoSuchJobError(f"job {label} has no step on record; 'jobacct acct -j {label}' has Slurm's account")
+        return run
 
     def details(self, part: Stored) -> Details:
         plain = self._views[part.place].details(part.name)
@@ -112,6 +126,14 @@ class History:
         except InputError as error:
             self.warn(f"the series and tree of step {part.name} were left out: {error}")
             return Details()
+
+
+def _times_in(record: StepRecord) -> list[float | None]:
+    times: list[float | None] = [start_of(record), end_of(record)]
+    if allocation := record.allocation:
+        times += allocation.submit_unix_s, allocation.eligible_unix_s
+        times += (time for step in allocation.steps for time in (step.start_unix_s, step.end_unix_s))
+    return times
 
 
 def _batches(candidates: dict[_Key, tuple[float, int]]) -> Iterator[tuple[list[_Key], float]]:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from jobacct.collector.core.ending import Exits, Unwatched, conclude, standing
 from jobacct.collector.core.errors import InputError, JobacctError
+from jobacct.collector.core.identity import ALLOCATION, family_of
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.history import journal
 from jobacct.collector.history.database import Database, Selection, Version, is_busy, is_damage, parse_record
 from jobacct.collector.history.database_file import DatabaseFile
-from jobacct.collector.history.journal import DONE, DRAFT, OPEN, TREE, Entry, Policy
+from jobacct.collector.history.journal import DONE, DRAFT, JOB, OPEN, TREE, Entry, Policy
 from jobacct.collector.history.notices import Notice, dropped, prune_files, read_notices
 from jobacct.collector.history.places import Place, has_acls
 from jobacct.collector.host import procfs
@@ -83,16 +84,20 @@ class Store:
             names = os.listdir(folder)
             self.notices += read_notices(folder, names)
             for name in names:
-                if name.endswith((OPEN, DONE, TREE, DRAFT)):
+                if name.endswith((OPEN, DONE, TREE, DRAFT, JOB)):
                     self._files[journal.job_of(name)].append(name)
         return self._files
 
     # Reading. Files come first: one that has gone by the time we open it is in the database by then.
 
     def jobs(self, selection: Selection) -> list[tuple[str, float, int]]:
-        """The id, first start and rough number of steps of each job that may be selected. It opens no journal file."""
-        found = []
-        for job, files in self._look().items():
+        """The id, first start and rough number of steps of each job that may be selected."""
+        found, by_job = [], self._look()
+        if selection.jobs and (families := selection.families):
+            members = [job for job, files in by_job.items() if self._is_member(job, files, families)]
+            members += self._read(lambda database: database.members(families)) or []
+            selection = selection._replace(jobs=selection.jobs.union(members))
+        for job, files in by_job.items():
             start = min(journal.start_in(_stem(file)) for file in files)
             if selection.jobs is not None:
                 wanted = job in selection.jobs
@@ -101,6 +106,17 @@ class Store:
             if wanted and (selection.until is None or start <= selection.until):
                 found.append((job, start, len(files)))
         return found + (self._read(lambda database: database.jobs(selection, [job for job, *_ in found])) or [])
+
+    def _is_member(self, job: str, files: list[str], families: Collection[str]) -> bool:
+        """An allocation's name tells. Until there is one, only the batch step's record can."""
+        steps = {journal.step_of(file): file for file in files}
+        if labels := [step.removeprefix(f"{ALLOCATION}-") for step in steps if step.startswith(ALLOCATION)]:
+            return any(family_of(label) in families for label in labels)
+        if "batch" not in steps or family_of(job) != job or all(int(job) < int(family) for family in families):
+            return False
+        known, entries = len(self.problems), self._entries(_stem(steps["batch"])).values()
+        del self.problems[known:]  # it may be a job that nobody asked about
+        return any(str(entry["record"].get("array_job")) in families for entry in entries)
 
     def _may_run_after(self, file: str, since: float | None) -> bool:
         with contextlib.suppress(OSError):
@@ -164,12 +180,12 @@ class Store:
     def _entries(self, stem: str) -> dict[str, Entry]:
         """The last entry of each of one collector's files, by path."""
         entries = {}
-        for path in self._paths(stem, *([DONE] if self.place.shared else [OPEN, DONE])):
+        for path in self._paths(stem, *([journal.spool_suffix(stem)] if self.place.shared else [OPEN, DONE])):
             try:
                 entry = journal.read_entry(path)
                 is_live = entry is None or entry["record"].get("state", "RUNNING") in LIVE_STATES
                 unreadable = not entry and _is_old(path) and _has_content(path)
-                if cut_short := unreadable or (is_live and path.endswith(DONE)):
+                if cut_short := unreadable or (is_live and not path.endswith(OPEN)):
                     outcome = "its last checkpoint stands" if entry else "the step was left out"
                     self._warn(f"{path} is cut short or damaged, so {outcome}")
                 if entry and is_live and (cut_short or self._was_before_reboot(entry)):

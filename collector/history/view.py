@@ -36,7 +36,7 @@ class View:
         match self._ask(lambda: [self._store.jobs(selection), [notice[:2] for notice in self._store.notices]]):
             case [jobs, notices]:
                 self._notices = _sound(notices, str, _NUMBER)
-                return [row for row in _sound(jobs, str, _NUMBER, int) if row[0] in (selection.jobs or row)]
+                return _sound(jobs, str, _NUMBER, int)
         return []
 
     def tell_losses(self, since: float) -> None:

@@ -22,7 +22,7 @@ from jobacct.collector.step.tasks import check_pid
 def settings_from(options: Mapping[str, object]) -> Settings:
     for key in options.keys() - OPTIONS.keys() - {"config"}:
         raise InputError(f"{key!r} is not a setting; 'jobacct config' lists them")
-    for key in options.keys() & {*METRICS, "slice", "admin_comment", "store_argv"}:
+    for key in options.keys() & {*METRICS, "slice", "sacct_period", "admin_comment", "store_argv"}:
         raise InputError(f"{key!r} is a setting of the node service alone; drop it")
     return load_settings(options)
 

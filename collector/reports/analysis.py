@@ -72,6 +72,7 @@ def analyse(job: Job, details_of: Callable[[Stored], Details]) -> Analysis:
     cores = curves.rates(series, "cpu_s") if len(series) >= curves.ENOUGH_POINTS else []
     slurm = ran_under_slurm(job)
     found = [finding for step in job.steps.values() for finding in findings.of_step(step.record, slurm)]
+    found += findings.of_job(job.total, job.gaps)
     found += findings.of_request(job.total, cores)
     found.sort(key=lambda finding: findings.LEVELS.index(finding.level))
     return Analysis(job, found, suggest(job, cores), commands, detailed)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from jobacct.collector.core.allocation import requested, slurm_level
 from jobacct.collector.core.ending import is_provisional
+from jobacct.collector.core.joined import Gap
 from jobacct.collector.core.record import OomProcess, StepRecord, Usage
 from jobacct.collector.core.text import format_bytes, format_seconds
 from jobacct.collector.reports.curves import INSTANT_S, Segment
@@ -18,6 +19,14 @@ _MIB = 1 << 20
 
 Level = Literal["problem", "warning", "note"]
 LEVELS = ("problem", "warning", "note")
+
+_SLURMS_ENDS = {
+    "TIMEOUT": "The job ran out of time",
+    "DEADLINE": "The job reached its deadline",
+    "NODE_FAIL": "A node failed",
+    "PREEMPTED": "The job was preempted",
+    "REQUEUED": "The job was requeued",
+}
 
 
 class Finding(NamedTuple):
@@ -221,6 +230,18 @@ def _gaps(record: StepRecord) -> Iterator[Finding]:
     if not record.quality.complete and record.state != "LOST":
         evidence = " ".join(map(_sentence, record.quality.notes)) or "The record does not say which."
         yield Finding("incomplete", "note", "Part of the step went unobserved", evidence)
+
+
+def of_job(total: StepRecord, gaps: list[Gap]) -> Iterator[Finding]:
+    """What only Slurm can tell, and no step's record shows."""
+    if total.allocation and (title := _SLURMS_ENDS.get(total.state)):
+        limit = f" Its limit was {format_seconds(total.request.time_s)}." if total.request.time_s else ""
+        evidence = f"Slurm ended the job after {format_seconds(total.elapsed_s)}.{limit}"
+        yield Finding(total.state.lower(), "problem", title, evidence, "Raise --time." * (total.state == "TIMEOUT"))
+    if gaps:
+        more = f" Records of {len(gaps) - 1:,} more are missing too." * (len(gaps) > 1)
+        evidence = f"{_sentence(str(gaps[0]))}{more} The job used more than these figures show."
+        yield Finding("missing", "warning", "Steps or nodes are missing", evidence, "Run 'jobacct doctor --slurm'.")
 
 
 def of_request(total: StepRecord, cores: list[Segment]) -> Iterator[Finding]:

@@ -6,6 +6,7 @@ import jinja2
 from markupsafe import Markup
 
 from jobacct.collector.core.ending import wall_s
+from jobacct.collector.core.identity import job_label
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.text import printable
 from jobacct.collector.history.details import Details
@@ -54,6 +55,7 @@ def render_page(analysis: Analysis) -> str:
         analysis=analysis,
         figures=figures,
         total=job.total,
+        label=job_label(job.total),
         steps=[step.record for step in job.steps.values()][:_MOST_STEPS],
         panels=[_panel(record, details) for record, details in analysis.detailed],
         commands=commands.top(_MOST_COMMANDS),

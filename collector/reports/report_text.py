@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
+from jobacct.collector.core.identity import job_label
 from jobacct.collector.core.text import printable
 from jobacct.collector.reports import figures
 from jobacct.collector.reports.analysis import Analysis
@@ -25,7 +26,7 @@ def _wrapped(text: str, first: str, indent: int) -> list[str]:
 
 def report_lines(analysis: Analysis) -> Iterator[str]:
     total = analysis.job.total
-    yield f"Job {total.job}: {figures.command_text(total)}"
+    yield f"Job {job_label(total)}: {figures.command_text(total)}"
     yield ", ".join([total.state, *figures.facts(total)])
     yield ""
     for figure in figures.headline(analysis):

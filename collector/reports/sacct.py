@@ -2,12 +2,15 @@
 
 import math
 import os
+import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import cast
 
 from jobacct.collector.core.ending import end_of
+from jobacct.collector.core.identity import SLURMS_OWN_STEPS, job_label
 from jobacct.collector.core.record import LIVE_STATES, Exit, StepRecord
 from jobacct.collector.core.slurm.fields import JOB_ID, USAGE_FIELDS
 from jobacct.collector.core.slurm.formats import FormatOptions, format_count, format_duration, format_size
@@ -21,15 +24,14 @@ DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 BRIEF = "JobID,State,ExitCode"
 USAGE = "JobID,JobName,State%13,ExitCode,Elapsed,TotalCPU,CPUEff,PeakMem,ReqMem,MemEff,Processes"
 
-_SLURMS_OWN_STEPS = ("batch", "extern", "interactive")
 # The scheduler's business, by width: always blank, and here so that a script's columns stay in place.
 _BLANK_COLUMNS = {
     6: "GID QOSRAW",
     7: "AssocID",
     8: "ReservationId",
     9: "Group Layout",
-    10: "Account Cluster DBIndex FailedNode Licenses Partition Planned PlannedCPU Priority QOS QOSREQ ReqCPUFreq"
-    " Reserved Restarts ResvCPU ResvCPURAW WCKey WCKeyID",
+    10: "DBIndex FailedNode Licenses Planned PlannedCPU Priority QOSREQ ReqCPUFreq Reserved ResvCPU"
+    " ResvCPURAW WCKey WCKeyID",
     12: "McsLabel",
     13: "PlannedCPURAW ReqCPUFreqGov ReqCPUFreqMax ReqCPUFreqMin",
     14: "Comment Extra",
@@ -41,20 +43,26 @@ _BLANK_COLUMNS = {
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class _Row(StepRecord):
+class AcctRow(StepRecord):
     """A line of the table: a record, with what no record holds."""
 
     derived_exit: Exit | None = None
     keeper: int | None = None
+    label: str  # the job's
+    scheduled: bool  # the job is Slurm's, so its cgroups and commands do not tell what it asked for
     uncut: StepRecord  # the record before its times were cut to a window
 
 
-def row(job: Job, record: StepRecord, window: Selection | None = None) -> StepRecord:
+def row(job: Job, record: StepRecord, window: Selection | None = None) -> AcctRow:
     """`record` is the job's total, or a step of it. With `window`, its times are cut to that; its usage never is."""
-    line = _Row(**{field.name: getattr(record, field.name) for field in fields(record)}, uncut=record)
-    line.keeper = next(iter(job.steps.values())).parts[0].place.keeper
-    if not record.step:
-        exits = (step.record.exit for step in job.steps.values() if step.name not in _SLURMS_OWN_STEPS)
+    values = {field.name: getattr(record, field.name) for field in fields(record)}
+    line = AcctRow(
+        **values, uncut=record, keeper=job.place.keeper, label=job_label(job.identity), scheduled=job.scheduled
+    )
+    if record.allocation:
+        line.derived_exit = record.allocation.derived_exit
+    elif not record.step:
+        exits = (step.record.exit for step in job.steps.values() if step.name not in SLURMS_OWN_STEPS)
         line.derived_exit = max(exits, key=lambda exit: (exit.code or 0, exit.signal or 0), default=Exit())
     if window and record.start_unix_s is not None:
         start, end = record.start_unix_s, end_of(record)
@@ -69,40 +77,68 @@ def row(job: Job, record: StepRecord, window: Selection | None = None) -> StepRe
     return line
 
 
-def cpu_count(record: StepRecord) -> int:
-    """Without a request, Slurm's default of a CPU for each task."""
-    return math.ceil(record.limits.cpus or len(record.tasks) or 1)
+def _cpus(line: AcctRow) -> float | None:
+    return line.request.cpus if line.scheduled else line.limits.cpus
 
 
-def job_name(record: StepRecord) -> str:
-    if record.step in _SLURMS_OWN_STEPS:
-        return record.step
-    return os.path.basename(record.command[0]) if record.command else ""
+def _memory(line: AcctRow) -> int | None:
+    return line.request.mem_bytes if line.scheduled else line.limits.mem_bytes
 
 
-def _whole(seconds: float | None, factor: int = 1) -> int | None:
-    return None if seconds is None else int(seconds) * factor
+def cpu_count(line: AcctRow) -> int | None:
+    """Outside Slurm and without a request, Slurm's default of a CPU for each task."""
+    return line.request.cpus if line.scheduled else math.ceil(line.limits.cpus or len(line.tasks) or 1)
 
 
-def _time_limit(record: StepRecord, raw: bool) -> str:
-    if record.step:
+def node_count(line: AcctRow) -> int | None:
+    return line.request.nodes if line.scheduled else line.node.count(",") + 1
+
+
+def job_name(line: AcctRow) -> str:
+    if line.step in SLURMS_OWN_STEPS:
+        return line.step
+    if line.scheduled:
+        return line.name or ""
+    return os.path.basename(line.command[0]) if line.command else ""
+
+
+def _whole(seconds: float | None, factor: int | None = 1) -> int | None:
+    return None if seconds is None or factor is None else int(seconds) * factor
+
+
+def _time_limit(line: AcctRow, raw: bool) -> str:
+    if line.step:
         return ""
-    if not record.limits.time_s:
-        return "UNLIMITED"
-    return str(math.ceil(record.limits.time_s / 60)) if raw else format_duration(record.limits.time_s)
+    if seconds := line.request.time_s if line.scheduled else line.limits.time_s:
+        return str(math.ceil(seconds / 60)) if raw else format_duration(seconds)
+    return (line.allocation and line.allocation.time_limit) or ("" if line.scheduled else "UNLIMITED")
 
 
 def _memory_request(record: StepRecord, options: FormatOptions) -> str:
-    return format_size(record.limits.mem_bytes and math.ceil(record.limits.mem_bytes / 2**20), options, "M")
+    size = _memory(cast(AcctRow, record))
+    return format_size(size and math.ceil(size / 2**20), options, "M")
 
 
-def node_count(record: StepRecord) -> int:
-    return record.node.count(",") + 1
+def _tres(key: str, record: StepRecord, options: FormatOptions) -> str:
+    line = cast(AcctRow, record)
+    if line.allocation:
+        text = getattr(line.allocation, key) or ""
+        return re.sub(r"(?<==)([0-9]{1,20})M\b", lambda match: format_size(int(match[1]), options, "M"), text)
+    cells = {"cpu": cpu_count(line), "gres/gpu": line.request.gpus, "mem": _memory_request(line, options)}
+    return ",".join(f"{name}={value}" for name, value in (cells | {"node": node_count(line)}).items() if value)
 
 
-def _tres(record: StepRecord, options: FormatOptions) -> str:
-    memory = _memory_request(record, options)
-    return f"cpu={cpu_count(record)},{f'mem={memory},' if memory else ''}node={node_count(record)}"
+def _requested(line: AcctRow, resource: str, otherwise: int | None) -> str:
+    """Slurm may allocate more than a job asks for."""
+    match = re.search(rf"(?:^|,){resource}=([0-9]+)", (line.allocation and line.allocation.requested_tres) or "")
+    return match[1] if match else format_count(otherwise)
+
+
+def _before_start(key: str, line: AcctRow) -> str:
+    """A step, and a job outside Slurm, wait for nothing."""
+    if line.allocation:
+        return format_time(getattr(line.allocation, key))
+    return format_time(None if line.scheduled and not line.step else line.uncut.start_unix_s)
 
 
 def _exit(record: StepRecord, exit: Exit | None) -> str:
@@ -114,11 +150,11 @@ def _percent(used: float | None, granted: float | None) -> str:
     return f"{used / granted:.1%}" if used is not None and granted else ""
 
 
-def _field(name: str, width: int, text: Callable[[_Row], str], own: bool = False) -> Field:
-    return Field(name, width, lambda record, _: text(cast(_Row, record)), own=own)
+def _field(name: str, width: int, text: Callable[[AcctRow], str], own: bool = False) -> Field:
+    return Field(name, width, lambda record, _: text(cast(AcctRow, record)), own=own)
 
 
-def _job_only(name: str, width: int, text: Callable[[StepRecord], str]) -> Field:
+def _job_only(name: str, width: int, text: Callable[[AcctRow], str]) -> Field:
     return _field(name, width, lambda record: "" if record.step else text(record))
 
 
@@ -130,38 +166,45 @@ def _blank_for_jobs(field: Field) -> Field:
 
 
 FIELDS = (
-    JOB_ID,
+    _field("JobID", JOB_ID.width, lambda r: f"{r.label}.{r.step}" if r.step else r.label)._replace(align="left"),
     JOB_ID._replace(name="JobIDRaw"),
     _field("JobName", 10, job_name),
     _job_only("User", 9, lambda r: r.user or format_count(r.uid)),
     _job_only("UID", 6, lambda r: format_count(r.uid)),
+    _field("Cluster", 10, lambda r: r.cluster or ""),
+    _field("Account", 10, lambda r: r.account or ""),
+    _job_only("Partition", 10, lambda r: r.partition or ""),
+    _job_only("QOS", 10, lambda r: r.qos or ""),
+    _job_only("Restarts", 8, lambda r: format_count(r.attempt)),
     _field("ExitCode", 8, lambda r: _exit(r, r.exit)),
     _field("DerivedExitCode", 15, lambda r: _exit(r, r.derived_exit)),
     _field("Start", 19, lambda r: format_time(r.start_unix_s)),
     _field("End", 19, lambda r: format_time(r.end_unix_s)),
-    *(_field(name, 19, lambda r: format_time(r.uncut.start_unix_s)) for name in ("Submit", "Eligible")),
+    _field("Submit", 19, partial(_before_start, "submit_unix_s")),
+    _field("Eligible", 19, partial(_before_start, "eligible_unix_s")),
     _field("ElapsedRaw", 10, lambda r: format_count(_whole(r.elapsed_s))),
     _field("CPUTime", 10, lambda r: format_duration(_whole(r.elapsed_s, cpu_count(r)))),
     _field("CPUTimeRAW", 10, lambda r: format_count(_whole(r.elapsed_s, cpu_count(r)))),
     _field("Timelimit", 10, lambda r: _time_limit(r, raw=False)),
     _field("TimelimitRaw", 10, lambda r: _time_limit(r, raw=True)),
+    *(_field(name, 10, lambda r: format_count(cpu_count(r))) for name in ("AllocCPUS", "NCPUS")),
+    _field("ReqCPUS", 8, lambda r: _requested(r, "cpu", cpu_count(r))),
     *(
-        _field(name, width, lambda r: str(cpu_count(r)))
-        for name, width in (("AllocCPUS", 10), ("NCPUS", 10), ("ReqCPUS", 8))
+        _field(name, width, lambda r: format_count(node_count(r)))
+        for name, width in (("NNodes", 8), ("AllocNodes", 10))
     ),
-    *(
-        _field(name, width, lambda r: str(node_count(r)))
-        for name, width in (("NNodes", 8), ("AllocNodes", 10), ("ReqNodes", 8))
-    ),
+    _field("ReqNodes", 8, lambda r: _requested(r, "node", node_count(r))),
     Field("ReqMem", 10, _memory_request),
-    Field("AllocTRES", 10, _tres),
-    Field("ReqTRES", 10, _tres),
+    Field("AllocTRES", 10, partial(_tres, "allocated_tres")),
+    Field("ReqTRES", 10, partial(_tres, "requested_tres")),
     _field("Reason", 22, lambda r: r.reason or "None"),
     _field("SubmitLine", 20, lambda r: shlex.join(r.command)),
     *map(_blank_for_jobs, USAGE_FIELDS),
-    _field("CPUEff", 7, lambda r: _percent(cores_used(r.uncut), r.limits.cpus), own=True),
+    _field("CPUEff", 7, lambda r: _percent(cores_used(r.uncut), _cpus(r)), own=True),
     _field("KeptBy", 6, lambda r: format_count(r.keeper), own=True),
-    _field("MemEff", 7, lambda r: _percent(r.memory.peak_bytes, r.limits.mem_bytes), own=True),
+    _field("MemEff", 7, lambda r: _percent(r.memory.peak_bytes, _memory(r)), own=True),
+    _field("Complete", 8, lambda r: "yes" if r.quality.complete else "no", own=True),
+    _field("Notes", 40, lambda r: "; ".join(r.quality.notes), own=True),
     *(_field(name, width, lambda _: "") for width, names in _BLANK_COLUMNS.items() for name in names.split()),
 )
 
@@ -170,5 +213,7 @@ LONG = (
     "AveRSS,MaxPages,MaxPagesNode,MaxPagesTask,AvePages,MinCPU,MinCPUNode,MinCPUTask,AveCPU,NTasks,AllocCPUS,Elapsed,"
     "State,ExitCode,AveCPUFreq,ReqCPUFreqMin,ReqCPUFreqMax,ReqCPUFreqGov,ReqMem,ConsumedEnergy,MaxDiskRead,"
     "MaxDiskReadNode,MaxDiskReadTask,AveDiskRead,MaxDiskWrite,MaxDiskWriteNode,MaxDiskWriteTask,AveDiskWrite,ReqTRES,"
-    "AllocTRES," + ",".join(field.name for field in USAGE_FIELDS if field.name.startswith("TRESUsage"))
+    "AllocTRES,TRESUsageInAve,TRESUsageInMax,TRESUsageInMaxNode,TRESUsageInMaxTask,TRESUsageInMin,TRESUsageInMinNode,"
+    "TRESUsageInMinTask,TRESUsageInTot,TRESUsageOutMax,TRESUsageOutMaxNode,TRESUsageOutMaxTask,TRESUsageOutAve,"
+    "TRESUsageOutTot"
 )

@@ -4,23 +4,25 @@ import logging
 import re
 import subprocess
 import sys
+import time
 
-from jobacct.collector.config import Settings
-from jobacct.collector.core.errors import UnavailableError, describe_fault
+from jobacct.collector.core.ending import end_of
+from jobacct.collector.core.errors import UnavailableError
+from jobacct.collector.core.identity import job_label
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.host.worker import Worker
+from jobacct.collector.history.journal import step_name
+from jobacct.collector.service.sacct_client import Sacct
 
+LACKING_STATUS = 3  # comment_main's, where some of the job's steps or nodes have no record
 _OURS = re.compile(r" ?jobacct\[[^\]]*\]")
-_UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED", "COMPLETING")
-_FIRST_WAIT_S, _LONGEST_WAIT_S = 5.0, 3600.0
-_MOST_WAITING = 10000
+_PATIENCE_S = 120  # for comment_main, and for other nodes' records to reach the spool folder
 
 log = logging.getLogger(__name__)
 
 
-def summary(total: StepRecord) -> str:
+def summary(total: StepRecord, nodes: int) -> str:
     figures = {
-        "nodes": total.node.count(",") + 1,
+        "nodes": nodes,
         "cpu_s": total.cpu.total_s and round(total.cpu.total_s, 2),
         "peak_bytes": total.memory.peak_bytes,
         "read_bytes": total.io.read_bytes,
@@ -39,58 +41,40 @@ def joined(theirs: str, ours: str) -> str | None:
     return f"{theirs} {ours}" if theirs else ours
 
 
-def _output(*command: str) -> str:
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120, errors="surrogateescape", check=False
-    )
-    if done.returncode:
-        raise UnavailableError(f"{command[0]} failed: {(done.stderr or done.stdout).strip()[:200]}")
-    return done.stdout
+def write_comment(sacct: Sacct, run: StepRecord, spool: str | None) -> bool:
+    """`run` is an allocation that has ended and is stored. False if it is worth waiting for more of its records."""
+    ours, lacking = _summary_of(run, spool)
+    if lacking and spool and time.time() < end_of(run) + _PATIENCE_S:
+        return False
+    # sacctmgr changes all that sacct lists for an id, and the raw id of an array's last task lists the whole array.
+    label = job_label(run)
+    rows = list(sacct.rows(("JobIDRaw", "Start", "AdminComment"), "--allocations", "--allusers", f"--jobs={label}"))
+    if not ours or [(row["JobIDRaw"], row["Start"]) for row in rows] != [(run.job, f"{run.start_unix_s:.0f}")]:
+        return True  # as when it has been requeued, and the id is a later run's
+    if (text := joined(theirs := rows[0]["AdminComment"], ours)) is None:
+        log.info("job %s keeps its AdminComment as it is, since sacctmgr would change the text there", label)
+    elif text != theirs:
+        sacct.modify_job(label, f"AdminComment={text}")
+    return True
 
 
-class Commenter:
-    """Waits until Slurm's database has the job's end, which would otherwise overwrite the comment."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._spool = [settings.spool] if settings.spool else []
-        self._waiting: set[tuple[str, int]] = set()
-        self._worker = Worker("comment", lambda error: log.error("%s", describe_fault(error)))
-
-    def add(self, job: str, uid: int, wait_s: float = _FIRST_WAIT_S) -> None:
-        if job.isdecimal() and len(self._waiting) < _MOST_WAITING and (job, uid) not in self._waiting:
-            self._waiting.add((job, uid))
-            self._worker.submit(lambda: self._try(job, uid, wait_s), wait_s)
-
-    def _try(self, job: str, uid: int, waited_s: float) -> None:
-        self._waiting.remove((job, uid))
-        problem = "the job has not ended"
-        try:
-            if self._write(job, uid):
-                return
-        except (OSError, ValueError, subprocess.TimeoutExpired, UnavailableError) as error:
-            problem = str(error)
-        if waited_s < _LONGEST_WAIT_S:
-            self.add(job, uid, waited_s * 2)
-        else:
-            log.warning("job %s gets no AdminComment: %s", job, problem)
-
-    def _write(self, job: str, uid: int) -> bool:
-        if self._comment_of(job) is None:
-            return False
-        # In a process of its own, because a wide job's records are large, and the spool folder can hang.
-        ours = _output(sys.executable, "-P", "-m", f"{__name__}_main", job, str(uid), *self._spool).strip()
-        theirs = self._comment_of(job)  # again, to keep short the time in which another writer could be overwritten
-        if not ours or theirs is None:
-            return False
-        if (text := joined(theirs, ours)) is None:
-            log.info("job %s keeps its AdminComment as it is, since sacctmgr would change the text there", job)
-            return True
-        _output("sacctmgr", "--immediate", "modify", "job", "where", f"jobid={job}", "set", f"AdminComment={text}")
-        return True
-
-    def _comment_of(self, job: str) -> str | None:
-        """None until the job has ended."""
-        rows = "\n" + _output("sacct", "-nPX", f"--jobs={job}", "--format=JobIDRaw,State,AdminComment")
-        # The number of an array's last task also selects the others.
-        match = re.search(rf"\n{job}\|([^|]*)\|(.*?)\n(?:\d+\||\Z)", rows, re.S)
-        return match[2] if match and match[1] not in _UNFINISHED else None
+def _summary_of(run: StepRecord, spool: str | None) -> tuple[str, bool]:
+    """In a process of its own, because a wide job's records are large, and the spool folder can hang."""
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        f"{__name__}_main",
+        step_name(run),
+        str(run.uid),
+        *([spool] if spool else []),
+    ]
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_S, errors="replace", check=False
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UnavailableError(f"its records cannot be read: {error}") from error
+    if done.returncode not in (0, LACKING_STATUS):
+        raise UnavailableError(f"its records cannot be read: {done.stderr.strip()[-200:]}")
+    return done.stdout.strip(), done.returncode == LACKING_STATUS

@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from jobacct.cgroup import readers
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.core.figures import COUNTERS, FIGURES
-from jobacct.collector.core.record import LIVE_STATES, State, StepRecord
+from jobacct.collector.core.record import LIVE_STATES, NodeState, StepRecord
 from jobacct.collector.core.text import printable
 from jobacct.collector.host.users import user_name
 from jobacct.collector.service.daemon import Service
@@ -90,7 +90,7 @@ class NodeMetrics:
         add("spool_unsent", "Ended steps that wait for the shared spool folder", service.unsent())
         for key, (name, help) in _COUNTS.items():
             add(name, help, service.counts[key])
-        for state in get_args(State):
+        for state in get_args(NodeState):
             if state not in LIVE_STATES:
                 add = families.adder("jobacct_service_", state=state)
                 add("steps_ended_total", "Steps recorded, by final state", service.ended[state])

@@ -8,8 +8,8 @@ from datetime import datetime
 
 import pytest
 
+from jobacct.collector.core.hostlist import parse_nodes
 from jobacct.collector.core.record import Exit, Limits
-from jobacct.collector.reports.sacct_filters import parse_nodes
 from jobacct.collector.reports.sacct_times import parse_time
 from tests.support.history import HOSTILE, MIB, jobacct, step, store, task
 from tests.support.steps import JOBACCT
@@ -93,9 +93,9 @@ def test_filters(jobs, arguments, expected):
 
 
 def test_node_lists():
-    assert parse_nodes("login,n[08-10,3],r[1-2]n[1-2]x") == {
+    assert parse_nodes("login,n[08-10,3],r[1-2]n[1-2]x") == [
         *("login", "n08", "n09", "n10", "n3", "r1n1x", "r1n2x", "r2n1x", "r2n2x")
-    }
+    ]
 
 
 @pytest.fixture
@@ -174,7 +174,7 @@ def test_names_stay_text():
         ["-u", "no such"],
         ["-S", "now", "-E", "now-1"],
         ["-j", ","],
-        ["-r", "debug"],
+        ["-W", "key"],
         ["-T", "--json"],
         ["-i", "3-2"],
         ["-N", "n[1-"],

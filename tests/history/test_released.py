@@ -19,7 +19,7 @@ EVER = ("-S", "2020-01-01", "--json")
 # What a record that was stored without these keys reads as.
 ADDED_KEYS = {
     **dict.fromkeys(("name", "cluster", "attempt", "account", "partition", "qos")),
-    **dict.fromkeys(("array_job", "array_task", "het_job", "het_offset")),
+    **dict.fromkeys(("array_job", "array_task", "het_job", "het_offset", "allocation")),
     "request": dict.fromkeys(("cpus", "mem_bytes", "time_s", "nodes", "gpus")),
 }
 

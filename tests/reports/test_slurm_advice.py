@@ -85,7 +85,7 @@ def test_a_step_s_own_limit_is_told_from_the_job_s():
 
 
 def test_efficiency_goes_by_the_request():
-    request, limits = Request(2, 4096 * MIB, 1000), Limits(mem_bytes=6144 * MIB, cpus=4)
+    request, limits = Request(2, 4096 * MIB, 1000, nodes=1), Limits(mem_bytes=6144 * MIB, cpus=4)
     answer = report(slurms(elapsed_s=100, cpu_s=190, peak_mib=3072, request=request, limits=limits))
     assert (answer["cpu_efficiency"], answer["memory_efficiency"], answer["findings"]) == (0.95, 0.75, {})
     text = jobacct("report", "1").out

@@ -20,7 +20,7 @@ from tests.support.history import jobacct, step, task
 
 
 def test_the_comment_replaces_only_our_own_text():
-    ours = comment.summary(step(node="n1,n2"))
+    ours = comment.summary(step(), 2)
     assert ours == "jobacct[nodes:2 cpu_s:8.0 peak_bytes:104857600 complete:1]"
     assert comment.joined("", ours) == ours
     assert comment.joined("a [b] jobacct[nodes:1] c", ours) == f"a [b] c {ours}"

@@ -189,22 +189,6 @@ def test_srun_jobacct_run_gives_one_account_and_is_not_counted_twice(slurm, clus
 
 
 @pytest.mark.full
-def test_the_summary_joins_the_admin_comment(slurm, cluster):
-    cluster.n1.stop()
-    cluster.n1.start("--admin-comment")
-    with cluster.plugin():
-        job_id = cluster.sbatch(f"srun -N2 {WORK} hold 0 0 10 < /dev/null; {UNTIL_TOLD}", "-N2")
-        slurm.run("scontrol", "update", f"job={job_id}", "AdminComment=theirs, with a=b")
-        cluster.let_go(job_id)
-        total = account(job_id, 3).total
-    comment = wait_for(
-        lambda: "jobacct" in (text := slurm.sacct(job_id, "AdminComment")[job_id]["AdminComment"]) and text
-    )
-    assert comment.startswith("theirs, with a=b jobacct[nodes:2 cpu_s:")
-    assert f"write_bytes:{total.io.write_bytes} " in comment
-
-
-@pytest.mark.full
 def test_the_steps_of_a_job_that_runs_out_of_time_match_sacct(slurm, cluster):
     with cluster.plugin():
         job = account(cluster.sbatch("srun sleep 900; exec sleep 900", "-wn1", "--time=1"), 2)

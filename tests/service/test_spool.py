@@ -12,15 +12,15 @@ from dataclasses import replace
 import pytest
 
 from jobacct.collector.cli import acct, report, tree  # noqa: F401  (the users may be unable to read the checkout)
-from jobacct.collector.config import load_settings
 from jobacct.collector.core.record import Container
 from jobacct.collector.history import sender
 from jobacct.collector.history.journal import Policy
 from jobacct.collector.history.sender import Sender
 from jobacct.collector.history.untrusted import call_as_user
+from jobacct.collector.history.writer import store_final
 from jobacct.collector.service import comment
 from tests.support import steps
-from tests.support.history import jobacct, new_writer, process, running, step, store, task
+from tests.support.history import allocation, jobacct, new_writer, process, running, step, store, task
 from tests.support.service import MockStep, ended_job
 from tests.support.workloads import MIB, workload
 
@@ -105,17 +105,14 @@ def test_a_user_s_record_hides_none_of_root_s(spool):
     assert len(listed(spool)[1].split()) == 2
 
 
-def test_the_admin_comment_takes_no_figure_from_a_user_s_own_record(spool, tmp_path, monkeypatch):
+def test_the_admin_comment_takes_no_figure_from_a_user_s_own_record(spool):
     real = store(step(uid=ANN, container=SLURMS))
     publish(spool, replace(real, node="n2", tasks=[task(1, 8.0)]))
     forged = step(uid=ANN, start=real.start_unix_s + 100, cpu_s=0.5)
     assert call_as_user(ANN, lambda: publish(spool, forged)) is None
-    for name, script in ("sacct", "echo '1|COMPLETED|theirs'"), ("sacctmgr", f'echo "$@" > {tmp_path}/written'):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert comment.Commenter(load_settings({"spool": str(spool)}))._write("1", ANN)
-    assert "AdminComment=theirs jobacct[nodes:2 cpu_s:16.0 " in (tmp_path / "written").read_text()
+    run = allocation(start=real.start_unix_s, elapsed_s=200, uid=ANN, node="n1,n2")
+    store_final(run, Policy())
+    assert comment._summary_of(run, str(spool))[0].startswith("jobacct[nodes:2 cpu_s:16.0 ")
 
 
 def test_old_files_go(spool, monkeypatch):

@@ -11,7 +11,21 @@ from unittest import mock
 from jobacct.collector.cli import stderr
 from jobacct.collector.cli.main import main
 from jobacct.collector.config import Settings
-from jobacct.collector.core.record import Cpu, Exit, Memory, Process, Quality, StepRecord, Usage
+from jobacct.collector.core.hostlist import parse_nodes
+from jobacct.collector.core.identity import allocation_step
+from jobacct.collector.core.record import (
+    Allocation,
+    Container,
+    Cpu,
+    Exit,
+    ListedStep,
+    Memory,
+    Process,
+    Quality,
+    Request,
+    StepRecord,
+    Usage,
+)
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.reader import History
 from jobacct.collector.history.writer import HistoryWriter
@@ -33,6 +47,27 @@ def step(job="1", step="0", *, start=None, elapsed_s=10.0, cpu_s=8.0, peak_mib=1
     record.start_unix_s, record.end_unix_s, record.elapsed_s = start, start + elapsed_s, elapsed_s
     record.cpu, record.memory = Cpu(cpu_s, 0.0, cpu_s), Memory(peak_bytes=peak_mib * MIB)
     return replace(record, **{"tasks": [task(0, cpu_s, peak_mib)], **changes})
+
+
+def slurm_step(job="1", step_id="0", *, node_id=0, **changes):
+    """As the node service records it without the plugin."""
+    path = f"/sys/fs/cgroup/system.slice/slurmstepd.scope/job_{job}/step_{step_id}/user"
+    made = {"node": f"n{node_id + 1}", "tasks": [replace(task(node_id, 8.0), node_id=node_id)]}
+    return step(job, step_id, container=Container(1, path), **made | changes)
+
+
+def listed(step_id, nodes="n1", **changes):
+    request = Request(nodes=len(parse_nodes(nodes)))
+    return replace(ListedStep(step_id, step_id, nodes, "COMPLETED", Exit(0), request=request), **changes)
+
+
+def allocation(job="1", *steps, start, elapsed_s=30, **changes):
+    """As it is made from sacct's rows."""
+    record = StepRecord(job=job, node="n1", uid=os.geteuid(), name="pipeline", state="COMPLETED", exit=Exit(0))
+    record.start_unix_s, record.end_unix_s, record.elapsed_s = int(start), int(start) + elapsed_s, elapsed_s
+    steps = [replace(one, start_unix_s=one.start_unix_s or int(start)) for one in steps]
+    record = replace(record, allocation=Allocation(steps=steps), **changes)
+    return replace(record, step=allocation_step(record))
 
 
 def running(record, elapsed_s=0.0, **changes):

@@ -76,13 +76,14 @@ class Services:
 
 @contextlib.contextmanager
 def services(*options, spool=True):
+    """Jobs stay as the nodes saw them, unless `options` give a --sacct-period."""
     shutil.rmtree(HOME, ignore_errors=True)
     for name in ("spool", "login", "sockets", "go", *Cluster.nodes):
         (HOME / name).mkdir(parents=True)
     shutil.copy(WORKLOAD, WORK)
     if not PLUGINS.exists():
         shutil.copytree(built_plugins(), PLUGINS)
-    running = Services(*options, *["--spool", SPOOL] * spool)
+    running = Services("--sacct-period=0", *options, *["--spool", SPOOL] * spool)
     with contextlib.ExitStack() as stack:
         for node, daemon in running.daemons.items():
             daemon.launch()

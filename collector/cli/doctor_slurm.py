@@ -1,0 +1,67 @@
+"""`jobacct doctor --slurm`: the history held against Slurm's database."""
+
+import argparse
+import json
+import os
+from collections.abc import Iterator
+from datetime import datetime
+
+from jobacct.collector.cli.past import open_history, print_lines
+from jobacct.collector.cli.stderr import warn
+from jobacct.collector.config import Settings
+from jobacct.collector.core.errors import InputError, UnavailableError
+from jobacct.collector.core.hostlist import parse_nodes
+from jobacct.collector.core.identity import job_label
+from jobacct.collector.core.text import clipped
+from jobacct.collector.history.sender import Sender
+from jobacct.collector.history.writer import HistoryWriter
+from jobacct.collector.reports.sacct_times import parse_time
+from jobacct.collector.service.audit import Audited, audit
+from jobacct.collector.service.sacct_client import Sacct
+from jobacct.collector.step.plan import policy_of
+
+_SPOOL_PATIENCE_S = 600
+
+
+def check_slurm(args: argparse.Namespace, settings: Settings) -> int:
+    now = datetime.now()
+    since, until = parse_time(args.starttime or "now-1day", now), parse_time(args.endtime or "now-5minutes", now)
+    if since > until:
+        raise InputError("--starttime is after --endtime, which by default is five minutes ago; give both")
+    if args.mend and os.geteuid():
+        raise UnavailableError("--mend writes in the history that root keeps", "use sudo")
+    # Without a spool folder the history is this node's, and could not have the steps of others.
+    nodelist = args.nodelist or (None if settings.spool else os.uname().nodename.partition(".")[0])
+    nodes = set(parse_nodes(nodelist)) if nodelist else None
+    sacct, policy = Sacct(settings), policy_of(settings)
+    sender = Sender(policy, warn) if args.mend and policy.spool else None
+    checked, mended, lacking = 0, 0, list[dict[str, object]]()
+    with open_history(args, None if os.geteuid() == 0 else [str(os.geteuid())]) as history:
+        for found in audit(sacct, history, since, until, nodes):
+            checked += 1
+            if args.mend and not found.joined:
+                (writer := HistoryWriter(policy, sender, takes_over=True)).finished(found.allocation)
+                warn(*writer.hand_over(send=False))
+                found, mended = found._replace(joined=True), mended + 1
+            if found.missing or not found.joined:
+                lacking.append(found.to_dict())
+                print_lines(() if args.json else _lines(found))
+        if sender:
+            sender.send(_SPOOL_PATIENCE_S)
+        if args.json:
+            print(json.dumps(lacking, indent=2))
+        else:
+            scope = f" on {clipped(nodelist, 60)}" if nodelist else ""
+            outcome = f"{len(lacking)} lacking here" + f", {mended} joined now" * args.mend
+            print_lines([f"Jobs in sacct that ended{scope} in this time: {checked}; {outcome}"])
+            if not all(job["joined"] for job in lacking):
+                print("-> as root, add --mend to store Slurm's account of the jobs that are not joined")
+    return 1 if lacking else 0
+
+
+def _lines(found: Audited) -> Iterator[str]:
+    label = job_label(found.allocation)
+    if not found.joined:
+        yield f"{label:16} not joined"
+    for step, nodes in found.missing.items():
+        yield f"{f'{label}.{step}':16} no record from {clipped(','.join(nodes), 200)}"

@@ -1,0 +1,63 @@
+"""Which Slurm job a record belongs to, and the ids that it goes by."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jobacct.collector.core.nesting import is_slurms
+from jobacct.collector.core.record import StepRecord
+
+# The keys that all the steps of a job share.
+JOB_KEYS = ("cluster", "attempt", "account", "partition", "qos", "array_job", "array_task", "het_job", "het_offset")
+# The steps that Slurm itself makes. Each holds all of the job's share of its node.
+SLURMS_OWN_STEPS = ("batch", "extern", "interactive")
+# The step id of an allocation's record starts with this, which no step's can.
+ALLOCATION = "_job"
+
+
+def is_scheduled(record: StepRecord) -> bool:
+    """Whether it is of a Slurm job, whose request and name cannot be told from its cgroup and its command."""
+    return bool(record.cluster or record.allocation or is_slurms(record))
+
+
+def job_label(record: StepRecord) -> str:
+    """sacct's JobID: 7, 7_2 for an array task, or 7+1 for a component of a heterogeneous job."""
+    if record.array_job and record.array_task is not None:
+        return f"{record.array_job}_{record.array_task}"
+    if record.het_job and record.het_offset is not None:
+        return f"{record.het_job}+{record.het_offset}"
+    return record.job
+
+
+def ids_of(record: StepRecord) -> set[str]:
+    """As in sacct, the id of an array or a heterogeneous job selects all its members."""
+    return set(filter(None, (record.job, job_label(record), record.array_job, record.het_job)))
+
+
+def family_of(job_id: str) -> str | None:
+    """The array or heterogeneous job that this id may name, or name a member of."""
+    match = re.fullmatch(r"([0-9]{1,10})(?:[_+][0-9]+)?", job_id)
+    return match[1] if match else None
+
+
+def allocation_step(record: StepRecord) -> str:
+    """A member's holds its label, so that a list of names is enough to find an array's tasks."""
+    label = job_label(record)
+    return ALLOCATION if label == record.job else f"{ALLOCATION}-{label}"
+
+
+def agreed(values: Iterable[Any]) -> Any:
+    """The one value that is known. None if there is none, or more than one."""
+    known = set(values) - {None}
+    return known.pop() if len(known) == 1 else None
+
+
+def shared_identity(records: Sequence[StepRecord]) -> dict[str, Any]:
+    return {key: agreed(getattr(record, key) for record in records) for key in JOB_KEYS}
+
+
+def may_be_one_run(one: StepRecord, other: StepRecord) -> bool:
+    """Whether nothing that both know tells the clusters or the attempts apart."""
+    return all(
+        None in pair or pair[0] == pair[1] for pair in ((one.cluster, other.cluster), (one.attempt, other.attempt))
+    )

@@ -1,0 +1,118 @@
+"""Which stored records belong to one run of a job. An id alone does not tell: it is reused, and Slurm requeues jobs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from jobacct.collector.core.ending import end_of, start_of, supersedes
+from jobacct.collector.core.identity import is_scheduled, may_be_one_run
+from jobacct.collector.core.nesting import is_slurms, runs_inside
+from jobacct.collector.core.record import StepRecord
+from jobacct.collector.history.jobs import Job, JobStep, Stored
+
+# A step's nodes start within this time of each other's runs, their clocks' errors included. munge allows no more.
+CLOCK_SLACK_S = 300
+_LONGEST_IDLE_S = 14 * 86400  # between two steps of a Slurm job of which nothing else is known
+_SPAN_THE_JOB = ("batch", "extern")
+
+
+def each_once(stored: Iterable[Stored]) -> list[Stored]:
+    """The record of each step that stands, without the steps that ran inside one of the node service's."""
+    unique: dict[tuple[int, int, str], Stored] = {}
+    outer = defaultdict(list)
+    for part in stored:
+        key = (part.place.uid, part.place.keeper, part.name)
+        if key not in unique or supersedes(part.record, unique[key].record):
+            unique[key] = part
+    for part in unique.values():
+        if is_slurms(part.record):
+            outer[part.place.uid, part.place.keeper, part.record.job].append(part.record)
+
+    def is_counted(part: Stored) -> bool:  # what a user wrote never hides what root did
+        around = (outer.get((part.place.uid, keeper, part.record.job), ()) for keeper in (0, part.place.keeper))
+        return any(runs_inside(part.record, records) for records in around)
+
+    return [part for part in unique.values() if part.record.allocation or not is_counted(part)]
+
+
+def group_jobs(stored: Iterable[Stored]) -> list[Job]:
+    """Jobs in order of their start. Two users' records never mix, nor do root's with those that a user kept."""
+    runs: dict[tuple[int, int, str], list[_Run]] = defaultdict(list)
+    for part in sorted(stored, key=lambda part: (not part.record.allocation, start_of(part.record))):
+        record = part.record
+        same_id = runs[part.place.uid, part.place.keeper, record.job]
+        if record.allocation:
+            same_id.append(_Run(Job(record.job, allocation=part), record))
+            continue
+        if not (run := _run_for(record, same_id)):
+            same_id.append(run := _Run(Job(record.job), record))
+        run.add(part)
+    ordered = sorted((run for same_id in runs.values() for run in same_id), key=lambda run: start_of(run.first))
+    for run in ordered:
+        run.job.join()
+    return [run.job for run in ordered]
+
+
+def distance_s(start_unix_s: float, allocation: StepRecord) -> float:
+    """How far outside an allocation a step started. Slurm rounds its times down."""
+    return max(start_of(allocation) - start_unix_s, start_unix_s - end_of(allocation) - 1, 0)
+
+
+class _Run:
+    """A job that is being put together, from records in order of their start."""
+
+    def __init__(self, job: Job, first: StepRecord) -> None:
+        self.job, self.first = job, first
+        self.nodes = set(first.node.split(",")) if job.allocation else set()
+        self._known = first  # the record that knows most of which run this is
+        self._seen_until = end_of(first)
+        self._over_at = math.inf
+
+    def add(self, part: Stored) -> None:
+        record = part.record
+        self.job.steps.setdefault(record.step, JobStep(record.step)).parts.append(part)
+        self._seen_until = max(self._seen_until, end_of(record))
+        if self._known.attempt is None and record.attempt is not None:
+            self._known = record
+        if record.step in _SPAN_THE_JOB and record.end_unix_s and is_scheduled(record):
+            self._over_at = min(self._over_at, record.end_unix_s)
+
+    def is_like(self, record: StepRecord) -> bool:
+        return may_be_one_run(record, self._known) and may_be_one_run(record, self.first)
+
+    def has_room_for(self, record: StepRecord) -> bool:
+        """Whether `record` is a new step, or another node or rank of one, and not the same step of a later run."""
+        if not (step := self.job.steps.get(record.step)):
+            return True
+        if record.step in ("batch", "interactive") and is_scheduled(record):  # these have one node
+            return False
+        ranks = {task.task_id for task in record.tasks}
+        for other in (part.record for part in step.parts if part.record.node == record.node):
+            if not ranks or not other.tasks or ranks & {task.task_id for task in other.tasks}:
+                return False
+        return any(start_of(record) <= end_of(part.record) + CLOCK_SLACK_S for part in reversed(step.parts))
+
+    def lasts_until(self, record: StepRecord) -> bool:
+        """For want of its allocation. Outside Slurm a job is open for ever."""
+        if not is_scheduled(record) and not is_scheduled(self.first):
+            return True
+        idle_s = CLOCK_SLACK_S if record.step in _SPAN_THE_JOB and not self._is_spanned() else _LONGEST_IDLE_S
+        return start_of(record) <= min(self._over_at + CLOCK_SLACK_S, self._seen_until + idle_s)
+
+    def _is_spanned(self) -> bool:
+        return any(name in self.job.steps for name in _SPAN_THE_JOB)
+
+
+def _run_for(record: StepRecord, runs: list[_Run]) -> _Run | None:
+    """The nearest allocation, or else the latest run that has none."""
+    near, latest = [], None
+    for run in (run for run in runs if run.is_like(record)):
+        if not run.job.allocation:
+            latest = run
+            continue
+        distance, elsewhere = distance_s(start_of(record), run.first), record.node not in run.nodes
+        if distance <= (0 if elsewhere else CLOCK_SLACK_S) and run.has_room_for(record):
+            near.append((elsewhere, distance, run))
+    if near:
+        return min(near, key=lambda found: found[:2])[2]
+    return latest if latest and latest.lasts_until(record) and latest.has_room_for(record) else None
