@@ -37,17 +37,19 @@ def each_once(stored: Iterable[Stored]) -> list[Stored]:
 
 def group_jobs(stored: Iterable[Stored]) -> list[Job]:
     """Jobs in order of their start. Two users' records never mix, nor do root's with those that a user kept."""
-    runs: dict[tuple[int, int, str], list[_Run]] = defaultdict(list)
+    allocated: dict[tuple[int, int, str], list[_Run]] = defaultdict(list)
+    others: dict[tuple[int, int, str], list[_Run]] = defaultdict(list)
     for part in sorted(stored, key=lambda part: (not part.record.allocation, start_of(part.record))):
         record = part.record
-        same_id = runs[part.place.uid, part.place.keeper, record.job]
+        key = part.place.uid, part.place.keeper, record.job
         if record.allocation:
-            same_id.append(_Run(Job(record.job, allocation=part), record))
+            allocated[key].append(_Run(Job(record.job, allocation=part), record))
             continue
-        if not (run := _run_for(record, same_id)):
-            same_id.append(run := _Run(Job(record.job), record))
+        if not (run := _nearest(record, allocated[key]) or _latest(record, others[key])):
+            others[key].append(run := _Run(Job(record.job), record))
         run.add(part)
-    ordered = sorted((run for same_id in runs.values() for run in same_id), key=lambda run: start_of(run.first))
+    runs = (run for same_id in (*allocated.values(), *others.values()) for run in same_id)
+    ordered = sorted(runs, key=lambda run: start_of(run.first))
     for run in ordered:
         run.job.join()
     return [run.job for run in ordered]
@@ -103,16 +105,15 @@ class _Run:
         return any(name in self.job.steps for name in _SPAN_THE_JOB)
 
 
-def _run_for(record: StepRecord, runs: list[_Run]) -> _Run | None:
-    """The nearest allocation, or else the latest run that has none."""
-    near, latest = [], None
-    for run in (run for run in runs if run.is_like(record)):
-        if not run.job.allocation:
-            latest = run
-            continue
+def _nearest(record: StepRecord, allocated: list[_Run]) -> _Run | None:
+    near = []
+    for run in allocated:
         distance, elsewhere = distance_s(start_of(record), run.first), record.node not in run.nodes
-        if distance <= (0 if elsewhere else CLOCK_SLACK_S) and run.has_room_for(record):
+        if distance <= (0 if elsewhere else CLOCK_SLACK_S) and run.is_like(record) and run.has_room_for(record):
             near.append((elsewhere, distance, run))
-    if near:
-        return min(near, key=lambda found: found[:2])[2]
-    return latest if latest and latest.lasts_until(record) and latest.has_room_for(record) else None
+    return min(near, key=lambda found: found[:2])[2] if near else None
+
+
+def _latest(record: StepRecord, runs: list[_Run]) -> _Run | None:
+    run = next((run for run in reversed(runs) if run.is_like(record)), None)
+    return run if run and run.lasts_until(record) and run.has_room_for(record) else None

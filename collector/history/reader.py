@@ -63,14 +63,15 @@ class History:
             since = min(start for start, _ in candidates.values())
         for view in self._views.values():
             view.tell_losses(since)
-        waiting: list[tuple[float, int, Job]] = []  # a reused id's later runs are read with its first
+        waiting: list[tuple[float, int, str, int, Job]] = []  # a reused id's later runs are read with its first
         order = itertools.count()
         for batch, next_start in _batches(candidates):
             for rows in _rows(batch, views):
                 for job in self._jobs_of(rows, selection):
-                    heapq.heappush(waiting, (start_of(job.stored[0].record), next(order), job))
-            while waiting and waiting[0][0] <= next_start:
-                yield heapq.heappop(waiting)[2]
+                    label = job_label(job.identity)  # Slurm's times are whole seconds, so members often tie
+                    heapq.heappush(waiting, (start_of(job.stored[0].record), len(label), label, next(order), job))
+            while waiting and waiting[0][0] < next_start:
+                yield heapq.heappop(waiting)[-1]
 
     def _jobs_of(self, rows: list[_Row], selection: Selection) -> list[Job]:
         if not selection.has_words([text for _, _, text in rows]):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple, get_args
 
 from jobacct.collector.core.ending import end_of
@@ -43,13 +44,13 @@ class Filter(NamedTuple):
         return self.states is None or ("RUNNING" in self.states and self.window.until is not None)
 
     def accepts(self, job: Job) -> bool:
-        total, line = job.total, row(job, job.total)
+        total, line = job.total, partial(row, job, job.total)  # few filters need the row
         return (
             self._has_state(total)
-            and (self.names is None or job_name(line) in self.names)
+            and (self.names is None or job_name(line()) in self.names)
             and (self.nodes is None or not self.nodes.isdisjoint(total.node.split(",")))
-            and (self.node_counts is None or (node_count(line) or -1) in self.node_counts)
-            and (self.cpu_counts is None or (cpu_count(line) or -1) in self.cpu_counts)
+            and (self.node_counts is None or (node_count(line()) or -1) in self.node_counts)
+            and (self.cpu_counts is None or (cpu_count(line()) or -1) in self.cpu_counts)
             and (self.accounts is None or total.account in self.accounts)
             and (self.partitions is None or total.partition in self.partitions)
             and (self.qos is None or total.qos in self.qos)

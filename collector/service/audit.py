@@ -49,7 +49,7 @@ def audit(sacct: Sacct, history: History, since: float, until: float, nodes: set
     while batch := frozenset(itertools.islice(ids, MOST_JOBS_A_CALL)):
         runs = defaultdict(list)
         for record in allocations(sacct, batch):
-            if is_settled(record, time.time()) and os.geteuid() in (0, record.uid):
+            if record.job in batch and is_settled(record, time.time()) and os.geteuid() in (0, record.uid):
                 runs[record.uid, record.job].append(record)
         stored: dict[tuple[int, str], list[Stored]] = defaultdict(list)
         for job in history.jobs(Selection(batch)):

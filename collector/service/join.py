@@ -171,7 +171,8 @@ class Joiner:
         runs = defaultdict(list)
         try:
             for record in allocations(self._sacct, batch):
-                runs[record.uid, record.job].append(record)
+                for job in {record.job, record.het_job}:
+                    runs[record.uid, job].append(record)
         except UnavailableError as error:
             self._failures = min(self._failures + 1, _LONGEST_SILENCE)
             self._tell(error)
@@ -181,13 +182,15 @@ class Joiner:
         finally:
             backed_off = self._jittered(min(2**self._failures, _LONGEST_SILENCE))
             self._quiet_until = max(backed_off, time.monotonic() + self._period_s)
-        kept: dict[tuple[str, float], bool] = {}  # by run, since a job's batch step and its first both wait here
-        for key in sorted((key for keys in batch.values() for key in keys), key=lambda key: -key.leads):
-            its_runs = runs[key.uid, key.job]
-            if run := _run_of(key, its_runs):
-                if (name := (run.job, start_of(run))) not in kept:
-                    kept[name] = self._keep(run, bool(key.leads))
-                if kept[name]:
+        kept: dict[tuple[str, float, bool], bool] = {}  # a job's batch step and its first both wait here
+        for key in (key for keys in batch.values() for key in keys):
+            its_runs, done = runs[key.uid, key.job], True
+            if ended := _ended_runs(key, its_runs):
+                for run in ended:
+                    if (name := (run.job, start_of(run), leads := bool(key.leads) and run.job == key.job)) not in kept:
+                        kept[name] = self._keep(run, leads)
+                    done &= kept[name]
+                if done:
                     self._forget(key)
             elif any(run.state in LIVE_STATES for run in its_runs):
                 self._waiting[key].expires = time.monotonic() + _PATIENCE_S
@@ -211,6 +214,16 @@ class Joiner:
             if too_late := time.time() > end_of(run) + _COMMENT_PATIENCE_S:
                 self._warn(f"job {job_label(run)} gets no AdminComment: {error}")
             return too_late
+
+
+def _ended_runs(key: _Key, runs: list[StepRecord]) -> list[StepRecord]:
+    """The step's run and that run's other components, which may have had no step. Empty until all are over."""
+    by_job: dict[str, list[StepRecord]] = {key.job: []}
+    for run in runs:
+        if run.state in LIVE_STATES or distance_s(key.start_unix_s, run) <= CLOCK_SLACK_S:
+            by_job.setdefault(run.job, []).append(run)
+    found = [ended for its_runs in by_job.values() if (ended := _run_of(key, its_runs))]
+    return found if len(found) == len(by_job) else []
 
 
 def _run_of(key: _Key, runs: list[StepRecord]) -> StepRecord | None:

@@ -31,7 +31,10 @@ _Cells = dict[str, str]
 
 
 def allocations(sacct: Sacct, jobs: Collection[str]) -> Iterator[StepRecord]:
-    """Every run of these raw ids. One that waits is RUNNING, with no start. One that ended unstarted is left out."""
+    """Every run of these raw ids, and of the other components of the heterogeneous jobs that they lead.
+
+    One that waits is RUNNING, with no start. One that ended without having started is left out.
+    """
     if sacct.has_column("Restarts"):
         return _records(sacct, jobs, (*_COLUMNS, "Restarts"))
     return _with_attempts(_records(sacct, jobs, _COLUMNS))
@@ -54,7 +57,8 @@ def _records(sacct: Sacct, jobs: Collection[str], columns: Sequence[str]) -> Ite
         job, _, step = cells["JobIDRaw"].partition(".")
         if not step:
             yield from [record] if record else ()
-            record = _allocation(cells) if job in jobs else None  # an array's id selects all its tasks
+            wanted = job in jobs or cells["JobID"].partition("+")[0] in jobs  # an array's id selects all its tasks
+            record = _allocation(cells) if wanted else None
         elif record and record.allocation and record.job == job:
             record.allocation.steps.append(_step(step, cells))
     yield from [record] if record else ()

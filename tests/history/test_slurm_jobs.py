@@ -191,6 +191,11 @@ def test_saccts_ids_and_filters_select_members(members):
     assert "Step 10+1.0 on n1" in jobacct("tree", "10+1", *members).out
 
 
+def test_members_that_start_in_one_second_are_in_order():
+    keep(*(allocation(str(20 - task), start=T, array_job="7", array_task=task) for task in (10, 1, 2)))
+    assert acct("JobID") == ["7_1", "7_2", "7_10"]
+
+
 def test_a_report_of_a_whole_array_asks_for_one_task():
     keep(slurm_step("8", "batch", array_job="7", array_task=1))
     status, _, err = jobacct("report", "7")

@@ -151,6 +151,15 @@ def test_it_waits_for_the_whole_account_of_this_very_run(sacct, service, state_d
     assert [(total.state, total.cpu.total_s) for total in joined()] == [("TIMEOUT", 8)]
 
 
+def test_a_component_that_ran_no_step_is_joined_with_its_leader(sacct, service, state_dir):
+    sacct.has([row("1", T, JobID="1+0"), row("2", T, JobID="1+1", **UNENDED)])
+    (joiner := service()).step_ended(slurm_step("1", "batch", start=T))
+    wait_until(lambda: len(sacct.calls()) >= 2, "two calls")
+    sacct.has([row("1", T, JobID="1+0"), row("2", T, JobID="1+1"), row("3", T - 150 * 86400, JobID="1+2")])
+    await_rest(joiner, state_dir)
+    assert sorted(total.het_offset for total in joined()) == [0, 1]
+
+
 def test_without_slurmdbd_there_is_one_line_and_the_job_is_joined_later(sacct, service, state_dir):
     sacct.has("Slurm accounting storage is disabled")
     (joiner := service()).step_ended(slurm_step("1", "batch", start=T))

@@ -55,6 +55,7 @@ def mix(slurm, site):
     ids.array = site.sbatch("exit $((SLURM_ARRAY_TASK_ID - 1))", "--array=1-2", "-Jsweep", "-Aphysics", "-qfast")
     ids.idle = site.sbatch("true", "-N2", "--mem=300M", "-Jpipeline", "-t10", "-pdebug")
     ids.het = site.sbatch("srun true : true", "-wn1", "-Jleft", ":", "-wn2", "-Jright")
+    ids.half_idle = site.sbatch("true", "-wn1", ":", "-wn2")
     ids.hostile = site.sbatch("true", "-J", FORGERY)
     for job in ids.requeued, ids.cancelled:
         await_script(job, "n2")
@@ -144,22 +145,6 @@ def test_doctor_lists_what_only_sacct_has_and_mends_the_job_that_ran_no_step(slu
 
 
 @pytest.mark.full
-def test_a_failed_node_joins_its_job_when_it_is_back(slurm, site):
-    job, n2 = site.sbatch("exec sleep 900", "-wn2", "--no-requeue"), site.daemons["n2"]
-    wait_for(lambda: any((n2.state_dir / "joins").glob(f"*.{job}.*")))
-    n2.stop(signal.SIGKILL)
-    try:
-        slurm.run("scontrol", "update", "node=n2", "state=down", "reason=test")
-        assert slurm.sacct(job)[job]["State"] == "NODE_FAIL"
-    finally:
-        slurm.run("scontrol", "update", "node=n2", "state=resume", check=False)  # it may be back by itself
-        n2.start()
-    account(job, 1)
-    await_joins(job)
-    assert acct("-j", job, "-s", "NF", "-o", COLUMNS) == sacct(slurm, "-j", job, "-o", COLUMNS)
-
-
-@pytest.mark.full
 def test_each_member_gets_its_own_admin_comment_and_keeps_what_others_wrote(slurm, site):
     def comments():
         rows = sacct(slurm, "-Xj", f"{array},{het}", "-oJobID,AdminComment")
@@ -168,15 +153,21 @@ def test_each_member_gets_its_own_admin_comment_and_keeps_what_others_wrote(slur
     for daemon in site.daemons.values():
         daemon.stop()
         daemon.start("--admin-comment")
-    go = HOME / "go"
-    wait = f"until [ -e {go} ]; do sleep 0.3; done"
-    array = site.sbatch(f"{wait}; head -c ${{SLURM_ARRAY_TASK_ID}}M /dev/zero > /dev/null", "--array=1-2")
-    het = site.sbatch(f"{wait}; srun true : true", "-n1", ":", "-n1")
-    members = [f"{array}_1", f"{array}_2", f"{het}+0", f"{het}+1"]
-    wait_for(lambda: len(slurm.run("squeue", "-htR").stdout.splitlines()) == len(members))
-    for number, member in enumerate(members):
-        slurm.run("scontrol", "update", f"job={member}", f"AdminComment=theirs, a={number}")
-    go.touch()
+
+    def start(script, *options, suffixes):
+        job = site.sbatch(
+            f"until [ -e {HOME}/go/${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}} ]; do sleep 0.3; done; {script}", *options
+        )
+        wait_for(lambda: len(slurm.run("squeue", "-htR", "-j", job).stdout.splitlines()) == 2)
+        for suffix in suffixes:
+            slurm.run("scontrol", "update", f"job={job}{suffix}", f"AdminComment=theirs, a={len(members)}")
+            members.append(job + suffix)
+        site.let_go(job)
+        return job
+
+    members = []
+    array = start("head -c ${SLURM_ARRAY_TASK_ID}M /dev/zero > /dev/null", "--array=1-2", suffixes=("_1", "_2"))
+    het = start("srun true : true", "-n1", ":", "-n1", suffixes=("+0", "+1"))
     found = wait_for(comments)
     assert [found[member].partition(" jobacct[nodes:1 ")[0] for member in members] == [
         f"theirs, a={n}" for n in range(4)
@@ -196,3 +187,19 @@ def test_extern_and_interactive_steps_and_a_step_of_two_components_agree_too(slu
     for job, parts in (stepless, 2), (shell, 3), (parted, 5):
         account(job, parts)
     assert sorted(acct(*words)) == sorted(sacct(slurm, *words))
+
+
+@pytest.mark.full
+def test_a_failed_node_joins_its_job_when_it_is_back(slurm, site):
+    job, n2 = site.sbatch("exec sleep 900", "-wn2", "--no-requeue"), site.daemons["n2"]
+    wait_for(lambda: any((n2.state_dir / "joins").glob(f"*.{job}.*")))
+    n2.stop(signal.SIGKILL)
+    try:
+        slurm.run("scontrol", "update", "node=n2", "state=down", "reason=test")
+        assert slurm.sacct(job)[job]["State"] == "NODE_FAIL"
+    finally:
+        slurm.run("scontrol", "update", "node=n2", "state=resume", check=False)  # it may be back by itself
+        n2.start()
+    account(job, 1)
+    await_joins(job)
+    assert acct("-j", job, "-s", "NF", "-o", COLUMNS) == sacct(slurm, "-j", job, "-o", COLUMNS)
