@@ -154,7 +154,7 @@ def _rows(
         for step in () if args.allocations else steps:
             parts = [part.record for part in step.parts] or [step.record]
             if ran_within(parts, wanted.window):
-                yield from ((job, record) for record in (parts if args.per_node else [step.record]))
+                yield from ((job, record) for record in (step.on_each_node if args.per_node else [step.record]))
     if lacking:
         which = ", ".join(first_lacking) + (f" and {lacking - _MOST_NAMED} more" if lacking > _MOST_NAMED else "")
         history.warn(f"steps or nodes are missing from job{'s' * (lacking > 1)} {which}; -o JobID,Notes%-80 says which")

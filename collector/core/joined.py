@@ -64,6 +64,11 @@ def step_record(
     return record
 
 
+def node_record(part: StepRecord, step: StepRecord) -> StepRecord:
+    """One node's share of a step, with that node's own state."""
+    return replace(with_identity(part, step), request=replace(part.request, nodes=1))
+
+
 def job_record(
     measured: StepRecord,
     identity: StepRecord,

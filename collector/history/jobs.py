@@ -55,6 +55,12 @@ class JobStep:
         assert measured
         return measured
 
+    @property
+    def on_each_node(self) -> list[StepRecord]:
+        if not self.identity or not self.parts:
+            return [part.record for part in self.parts] or [self.record]
+        return [joined.node_record(part.record, self.record) for part in self.parts]
+
     @cached_property
     def gap(self) -> Gap | None:
         return joined.gap_in(self.name, [part.record for part in self.parts], self.listed)

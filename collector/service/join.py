@@ -60,8 +60,10 @@ def _key_of(record: StepRecord) -> _Key | None:
         return None
     if record.step in ("batch", "interactive"):
         place = 0
-    elif record.step in ("0", "0+0") or (record.step == "extern" and record.cluster):  # the plugin gave its place
+    elif record.step in ("0", "0+0"):
         place = min((task.node_id for task in record.tasks), default=2)
+    elif record.step == "extern" and record.request.nodes in (1, 2):  # it has no task to tell its place
+        place = 1
     else:
         return None
     return _Key(record.uid, record.job, int(start_of(record)), int(place == 0)) if place < 2 else None
@@ -182,15 +184,13 @@ class Joiner:
         finally:
             backed_off = self._jittered(min(2**self._failures, _LONGEST_SILENCE))
             self._quiet_until = max(backed_off, time.monotonic() + self._period_s)
-        kept: dict[tuple[str, float, bool], bool] = {}  # a job's batch step and its first both wait here
+        kept: dict[tuple[str, float], bool] = {}  # by run, since several of a job's steps may wait here
+        leading = {key.job for keys in batch.values() for key in keys if key.leads}
         for key in (key for keys in batch.values() for key in keys):
-            its_runs, done = runs[key.uid, key.job], True
-            if ended := _ended_runs(key, its_runs):
-                for run in ended:
-                    if (name := (run.job, start_of(run), leads := bool(key.leads) and run.job == key.job)) not in kept:
-                        kept[name] = self._keep(run, leads)
-                    done &= kept[name]
-                if done:
+            its_runs = runs[key.uid, key.job]
+            if ended := {(run.job, start_of(run)): run for run in _ended_runs(key, its_runs)}:
+                kept |= {name: self._keep(run, run.job in leading) for name, run in ended.items() if name not in kept}
+                if all(kept[name] for name in ended):
                     self._forget(key)
             elif any(run.state in LIVE_STATES for run in its_runs):
                 self._waiting[key].expires = time.monotonic() + _PATIENCE_S

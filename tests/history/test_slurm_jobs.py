@@ -101,6 +101,7 @@ def test_the_plugin_s_count_of_nodes_tells_of_a_missing_one_too():
     assert acct("JobID,AllocCPUS,Complete", err="missing from job 1;") == ["1||no", "1.0||no"]
     keep(slurm_step("1", "0", node_id=1, request=Request(cpus=3, nodes=2)))
     assert acct("JobID,AllocCPUS,Complete") == ["1||yes", "1.0|4|yes"]
+    assert acct("NodeList,NNodes,AllocCPUS", "--per-node")[1:] == ["n1|1|1", "n2|1|3"]
 
 
 @pytest.mark.parametrize("told_by", ["nothing", "the records", "sacct"])

@@ -123,7 +123,8 @@ def test_waiting_jobs_outlast_a_restart_and_share_one_call(sacct, service, state
 
 
 def test_few_nodes_of_a_wide_job_ask():
-    steps = [slurm_step("1", name, node_id=place, cluster="east") for name in ("extern", "0") for place in range(1000)]
+    steps = [slurm_step("1", "0", node_id=place) for place in range(1000)]
+    steps += [slurm_step("1", "extern", node_id=place, tasks=[], request=Request(nodes=1000)) for place in range(1000)]
     steps += [slurm_step("1", str(number), node=f"n{number}") for number in range(1, 1000)]
     assert {record.node for record in steps if join._key_of(record)} == {"n1", "n2"}
 
