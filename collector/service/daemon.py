@@ -74,6 +74,7 @@ class Service:
         )
         self._previous_runs = recovery.previous_runs()
         self._starting = True
+        self._expect_plugin = False  # whether one announced the latest step
         self._fault_times: deque[float] = deque(maxlen=_MOST_FAULTS_LOGGED)
         self._selector = selectors.DefaultSelector()
         self._posted: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -262,7 +263,7 @@ class Service:
         step = SlurmStep(cgroup, site, job, self._context, previous)
         self.steps[cgroup_id], self.jobs[site.job_folder] = step, job
         job.steps[cgroup_id] = step
-        step.look()
+        step.look(self._expect_plugin)
 
     def _has_room(self) -> bool:
         """Better one step with only the plugin's copy than every step failing to read or write."""
@@ -272,7 +273,7 @@ class Service:
 
     def _changed(self, cgroup_id: int) -> None:
         if step := self.steps.get(cgroup_id):
-            step.look()
+            step.look(self._expect_plugin)
 
     def _gone(self, cgroup_id: int) -> None:
         if step := self.steps.get(cgroup_id):
@@ -280,6 +281,7 @@ class Service:
 
     def _began(self, step: SlurmStep) -> None:
         """On the step's thread."""
+        self._expect_plugin = step.announced
         self._post(lambda: self._look_at_extern(step.job))
         if step.record:
             self._joiner.step_began(step.record)
@@ -310,6 +312,7 @@ class Service:
         step.close()
         if step.missed:
             self.counts["missed"] += 1
+            self._expect_plugin = False
             log.warning("step %s.%s ended before it could be followed; install the SPANK plugin", site.job, site.step)
         del job.steps[step.id]
         if not job.steps:

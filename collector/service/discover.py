@@ -59,9 +59,10 @@ def discover(site: Site, cgroup: Cgroup, owner: int | None) -> tuple[Facts | Non
 
 def task_folder(site: Site, pid: int) -> str | None:
     """The cgroup that Slurm made for this process's task alone, if it did."""
-    below = re.escape("/".join(site.path.split("/")[-4:]))
-    match = re.search(f"^0::.*/{below}/(task_[0-9]{{1,9}})(/|$)", os.fsdecode(procfs.read(pid, "cgroup") or b""), re.M)
-    return match and f"{site.path}/{match[1]}"
+    below = "/".join(site.path.split("/")[-4:])
+    name = "\n" + os.fsdecode(procfs.read(pid, "cgroup") or b"")
+    match = re.match("task_[0-9]{1,9}(?=[/\n])", name.partition("\n0::")[2].partition(f"/{below}/")[2])
+    return match and f"{site.path}/{match[0]}"
 
 
 def limits_of(folders: Collection[str], facts: Facts | None) -> Limits:

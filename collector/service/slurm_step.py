@@ -31,6 +31,8 @@ from jobacct.collector.trackers.table import ProcessTable, Scope
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _LONGEST_PAUSE_AFTER_A_FAULT_S = 0.005, 2.0, 30.0
 _TURN_S = 1.0
+_PLUGIN_S = 2.0
+_FIRST_SAMPLE_S = 1.0  # not at once, when it would compete with the launch
 _RING_BYTES = 256 << 10
 _WITHOUT_PLUGIN = (
     "the SPANK plugin did not announce the step, so processes and peaks of its first {:.2f} s may be missing"
@@ -99,7 +101,7 @@ class SlurmStep:
         self._appeared_unix_s = round(time.time(), 6)
         self._worker, self._pause_s = Worker("step", self._faulted), _FIRST_PAUSE_S
         self._step: RunningStep | None = None
-        self._announced = bool(previous and previous.announced)
+        self.announced = bool(previous and previous.announced)
         self._over = False
 
     @property
@@ -109,11 +111,12 @@ class SlurmStep:
 
     # What the service tells it
 
-    def look(self) -> None:
-        self._worker.submit(self._look)
+    def look(self, expect_plugin: bool = False) -> None:
+        """Looking for the tasks while Slurm launches them would only slow it, if a plugin is about to name them."""
+        self._worker.submit(self._look, _PLUGIN_S if expect_plugin and not self._step else 0)
 
     def hear(self, call: Call) -> None:
-        self._announced = True
+        self.announced = True
 
         def handle() -> None:
             with call.connection:  # with no answer, the plugin goes on at once, and at an end leaves its copy
@@ -135,7 +138,7 @@ class SlurmStep:
     def _reading(self, step: RunningStep, query: StepQuery) -> list[replies.Field]:
         fields: list[replies.Field] = [("cgroup_id", self.id)]
         if not query.only_tasks:
-            record = step.latest
+            record = step.latest if step.figures(())[0] else None
             if not record or not query.max_age_s or step.elapsed_s - (record.elapsed_s or 0) > query.max_age_s:
                 record = step.read()
                 if self.site.step == "extern" and record.energy.source:  # it stands for the whole job
@@ -201,7 +204,11 @@ class SlurmStep:
         step = self._follow(call.message.facts, held=True)
         if not call.answer():
             step.note(_LATE.format(step.elapsed_s), gap=True)
-        step.sample()
+        self._worker.submit(self._sample, _FIRST_SAMPLE_S)
+
+    def _sample(self) -> None:
+        if self._step:
+            self._step.sample()
 
     def _look(self) -> None:
         if self._over:
@@ -209,7 +216,7 @@ class SlurmStep:
         is_extern, step = self.site.step == "extern", self._step
         if step:
             step.follow_freezer()
-            if self._announced:
+            if self.announced:
                 return
             if not self._cgroup.populated():  # Slurm will remove it in a moment
                 step.read() if is_extern else self._end()
@@ -273,7 +280,7 @@ class SlurmStep:
         if step.container.id != self.id:
             step.finish()
             raise InputError("its cgroup was replaced by another")
-        step.write_down(announced=self._announced)
+        step.write_down(announced=self.announced)
         self._step, self.job.facts = step, first
         step.begin(tasks)
         self._context.began(self)
@@ -299,6 +306,7 @@ class SlurmStep:
     def _retire(self) -> None:
         self._over = True
         self._worker.cancel(self._look)
+        self._worker.cancel(self._sample)
         self._context.ended(self)
 
     def _miss(self) -> None:
@@ -314,7 +322,8 @@ class SlurmStep:
         """The plugin is answered only once the history has the end, since until then it would keep a copy."""
         message, counters = call.message if call else None, None
         try:
-            step.read()  # a plugin that has stopped waiting lets Slurm remove the cgroup at any moment
+            if step.has_run_since_reading():  # once the plugin stops waiting, Slurm may remove the cgroup at any moment
+                step.read()
             message, counters = self._context.mailbox.read_left(self.id) or (message, None)
         finally:
             exits = message.exits() if message else Exits()

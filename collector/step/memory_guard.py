@@ -35,19 +35,19 @@ class MemoryGuard:
         self._kernel_kills = 0
         self._unnamed = 0  # kills told from the cgroup's count, which rises before the victim has died
         self._killed_by_us: set[int] = set()
-        self._ooms_before = {path: ooms for path, ooms, _ in self._limits_above()}
+        self._ooms_before = {cgroup.path: ooms for cgroup, ooms in self._ooms_above()}
         cgroup = step.cgroups.cgroup
         self._kills_before = (cgroup and readers.read_memory_events(cgroup).oom_kill) or 0  # in a cgroup reached late
         self.news: list[Oom] = []  # for the launcher's callback
 
-    def _limits_above(self) -> Iterator[tuple[str, int, int | None]]:
-        """Each enclosing cgroup, the step's first, with how often its limit was hit and what that is."""
+    def _ooms_above(self) -> Iterator[tuple[Cgroup, int]]:
+        """Each enclosing cgroup, the step's first, with how often its limit was hit. It is open until the next."""
         cgroups = self._step.cgroups
         if cgroups.cgroup and cgroups.hierarchy:
             for path in (cgroups.cgroup.path, *cgroups.hierarchy.ancestors(cgroups.cgroup.path)):
                 with contextlib.suppress(OSError), contextlib.closing(Cgroup(path)) as cgroup:
                     if (ooms := readers.read_memory_events(cgroup, local=True).oom) is not None:
-                        yield path, ooms, readers.read_number(cgroup, "memory.max")
+                        yield cgroup, ooms
 
     def set_limits(self, mem: int | None, swap: int | None, vsize_factor: float | None) -> None:
         step, own = self._step, self._step.cgroups.own
@@ -171,11 +171,11 @@ class MemoryGuard:
         """The nearest limit that has been hit. Earlier hits count only in cgroups that came with the job."""
         cgroup = self._step.cgroups.cgroup
         unread = set(self._ooms_before)
-        for path, ooms, size in self._limits_above():
-            unread.discard(path)
+        for above, ooms in self._ooms_above():
+            unread.discard(path := above.path)
             own = cgroup and path == cgroup.path
             if ooms > (0 if before_we_came and (own or slurm_level(path)) else self._ooms_before.get(path, 0)):
-                return Oom("step" if own else path, size, "kernel")
+                return Oom("step" if own else path, readers.read_number(above, "memory.max"), "kernel")
         return Oom("node" if has_memcg(cgroup) and not before_we_came and not unread else None, None, "kernel")
 
     def _tell(self, oom: Oom, victims: list[OomProcess], ranked: list[Living], told_already: bool = False) -> None:

@@ -155,8 +155,8 @@ class RunningStep:
 
     def begin(self, found: Iterable[FoundTask] = ()) -> None:
         """Start the clock, if it stands, with those of these tasks of a borrowed cgroup that are new."""
-        with self._beginning():
-            self._tasks.add_found(found)
+        with self._changing():
+            self._tasks.add_found(found, self._beginning())
 
     def add_task(self, pid: int, rank: int, node_id: int, with_offspring: bool = False) -> None:
         with self._changing():

@@ -63,7 +63,7 @@ class Tasks:
                 raise
         self._by_pid[pid] = task
 
-    def add_found(self, found: Iterable[FoundTask]) -> None:
+    def add_found(self, found: Iterable[FoundTask], beginning: Beginning) -> None:
         known = self._step.tasks
         ranks, pids, new = {task.rank for task in known}, {task.scope.pid for task in known}, []
         for rank, node_id, pid, folder in found:
@@ -72,9 +72,10 @@ class Tasks:
                 with contextlib.suppress(FileNotFoundError):
                     cgroup = self._cgroups.open_task(folder) if folder else None
                 new.append((self._new(rank, node_id, cgroup), pid))
-        for task, pid in new:
-            self._place(task, pid, fresh=False)
-            self._by_pid[pid] = task
+        with beginning:
+            for task, pid in new:
+                self._place(task, pid, fresh=False)
+                self._by_pid[pid] = task
 
     def _new(self, rank: int, node_id: int, cgroup: Cgroup | None = None) -> Task:
         """Watched from now on, so that a process made inside its cgroup is followed from its first instruction."""

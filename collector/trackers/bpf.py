@@ -104,6 +104,7 @@ class BpfTracker(Tracker):
 
     def adopt_step(self) -> None:
         self._adopt()
+        self._has_new_tasks = False
         self._seed_memory(self._step)
 
     def _adopt(self) -> None:

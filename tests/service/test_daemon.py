@@ -428,6 +428,6 @@ def test_a_job_that_keeps_claiming_new_ranks_gets_no_more_tasks_than_the_limit(t
     for rank in range(4):
         step.fork(rank, workload("hold"))
         follower.tell("start")
-    assert [usage.task_id for usage in follower.record.tasks] == [0, 1]
+    assert [usage.task_id for usage in follower.read().tasks] == [0, 1]
     step.release().reap()
     follower.end()

@@ -156,7 +156,7 @@ def test_tasks_exits_cost_linear_work(built, top, sockets, together):
     [
         ({"params": f"{PATIENT},OverMemoryKill"}, 3),
         ({"AcctGatherInterconnectType": "acct_gather_interconnect/sysfs"}, 3),
-        ({"AcctGatherEnergyType": "acct_gather_energy/ibmaem"}, 3),
+        ({"AcctGatherEnergyType": "acct_gather_energy/another"}, 3),
         ({"env": {"WITH_GPU_TRES": "1"}}, 3),
         ({"env": {"WITH_GPU_TRES": "1"}, "params": f"{PATIENT},DisableGPUAcct"}, 1),
     ],

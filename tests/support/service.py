@@ -232,6 +232,10 @@ class InProcess:
     def record(self):
         return self._followed.record
 
+    def read(self):
+        self._followed.refresh()
+        return self.record
+
     def tell(self, event):
         ours, theirs = socket.socketpair()
         with ours:

@@ -29,6 +29,7 @@ def build_all(folder, flags="", include=None):
         for name in GATHER, ENERGY:
             (folder / name).write_bytes(build(name, include))
     (folder / "jobacct_gather_cgroup.so").symlink_to(_STOCK)
+    (folder / "acct_gather_energy_another.so").symlink_to(ENERGY)  # the stock ones work only in Slurm's daemons
     library, source = Cluster.plugin_dir / "libslurmfull.so", Path(__file__).with_suffix(".c")
     linking = ["-rdynamic", "-pthread", library, f"-Wl,-rpath,{library.parent}", "-ldl"]
     subprocess.run(["gcc", "-O1", *flags.split(), source, *linking, "-o", folder / "stepd"], check=True)

@@ -34,7 +34,7 @@ struct shared {
 	long long recent_us;	/* waited for answers, and slowly forgiven */
 	long long forgiven_at_us;
 	bool configured, whole_node_energy;
-	bool has_spank, has_gather;
+	bool has_spank, gather_reads_energy;
 	struct energy energy;	/* the step's, as of the gather plugin's last reading */
 	char cgroup[PATH_MAX];	/* .../step_S/user */
 	unsigned long long cgroup_id;

@@ -54,7 +54,7 @@ static void get_step(acct_gather_energy_t *result)
 {
 	struct reading reading;
 
-	if (!shared.has_gather && find_step() && read_step(STEP_CACHE_MS, &reading, NULL, 0, NULL))
+	if (!shared.gather_reads_energy && find_step() && read_step(STEP_CACHE_MS, &reading, NULL, 0, NULL))
 		energy_of(&reading, &shared.energy);
 	*result = (acct_gather_energy_t){
 		.consumed_energy = shared.energy.joules,

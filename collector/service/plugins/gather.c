@@ -57,7 +57,7 @@ EXPORT int init(void)
 		return SLURM_ERROR;
 	}
 	configure();
-	shared.has_gather = true;
+	shared.gather_reads_energy = energy_is_ours();
 	step.describe = describe;
 	pthread_atfork(notice_owner, NULL, NULL);
 	return SLURM_SUCCESS;

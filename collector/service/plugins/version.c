@@ -30,5 +30,5 @@ __attribute__((constructor)) static void follow_micro_release(void)
 		return;
 	if ((version = dlsym(stock, "plugin_version")) && *version >> 8 == SLURM_VERSION_NUMBER >> 8)
 		own_version = *version;
-	dlclose(stock);
+	/* It stays open, since the gather plugin is about to load it. */
 }
