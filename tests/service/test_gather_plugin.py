@@ -1,7 +1,6 @@
 """The gather and energy plugins under Slurm's own library, with the real service and with ones that misbehave."""
 
 import random
-import shutil
 import signal
 import tempfile
 from pathlib import Path
@@ -12,8 +11,17 @@ import pytest
 from jobacct.collector.core.slurm.tres import CPU, DISK, ENERGY, MEM
 from tests.support.sensors import Powercap
 from tests.support.service import ended_job
-from tests.support.stepd import SANITIZERS, Stepd, build_all, mock_service, mutated, packet_of, sound_reply
-from tests.support.steps import near, wait_until
+from tests.support.stepd import (
+    SANITIZERS,
+    Stepd,
+    build_all,
+    headers_of_another_micro_release,
+    mock_service,
+    mutated,
+    packet_of,
+    sound_reply,
+)
+from tests.support.steps import near
 from tests.support.workloads import MIB, WORKLOAD, workload
 
 pytestmark = [pytest.mark.kernel, pytest.mark.host]
@@ -224,11 +232,6 @@ def test_no_reply_in_a_seeded_fuzz_upsets_the_sanitizers_or_gives_slurm_an_impos
 
 
 def test_plugins_that_were_built_for_another_micro_release_load(top, sockets, tmp_path):
-    header = Path(shutil.copytree("/usr/include/slurm", tmp_path / "include/slurm"), "slurm_version.h")
-    header.write_text(header.read_text().replace("define SLURM_VERSION_NUMBER", "define SLURM_VERSION_NUMBER 1 +"))
-    with mock_service(sockets, sound) as requests:
-        stepd = Stepd(
-            build_all(tmp_path, "-w", tmp_path / "include"), top, sockets, ["cat"], params=PATIENT, **OUR_ENERGY
-        )
-        wait_until(lambda: requests)
-        assert peak(stepd.finish()) == MOCK_PEAK
+    built = build_all(tmp_path, include=headers_of_another_micro_release(tmp_path))
+    with mock_service(sockets, sound):
+        assert peak(Stepd(built, top, sockets, ["true"], params=PATIENT, **OUR_ENERGY).finish()) == MOCK_PEAK

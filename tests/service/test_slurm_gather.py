@@ -1,8 +1,10 @@
 """jobacct's figures in sacct, sstat and scontrol themselves, with a real Slurm that samples at its default of 30 s."""
 
 import os
+import random
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -13,6 +15,7 @@ from tests.support.sensors import Powercap
 from tests.support.slurm_cluster import PATIENCE_S, Cluster, wait_for
 from tests.support.slurm_service import (
     AS_NOBODY,
+    HOME,
     UNTIL_TOLD,
     WORK,
     account,
@@ -20,7 +23,8 @@ from tests.support.slurm_service import (
     services,
     use_our_plugins,
 )
-from tests.support.steps import near
+from tests.support.stepd import SANITIZERS, headers_of_another_micro_release, mock_service, mutated, sound_reply
+from tests.support.steps import JOBACCT, near
 from tests.support.workloads import MIB
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(2 * PATIENCE_S)]
@@ -182,3 +186,98 @@ def test_a_launch_that_fails_is_failed_and_not_lost(slurm, running):
     record = account(job, 2).steps["batch"].record
     assert (record.state, record.reason) == ("FAILED", "its tasks could not be launched")
     assert "install" not in running.n1.log()
+
+
+@pytest.mark.full
+def test_logins_that_the_extern_step_adopts_are_counted_once(slurm, running, tmp_path):
+    source, library = Path(__file__).parents[1] / "support/adopt.c", slurm.plugin_dir / "libslurmfull.so"
+    linking = [library, f"-Wl,-rpath,{library.parent},--allow-shlib-undefined"]
+    subprocess.run(["gcc", source, *linking, "-o", adopt := tmp_path / "adopt"], check=True)
+    with running.plugin():
+        job = running.sbatch(f"{WORK} spike 20; {UNTIL_TOLD}", "-wn1", "-n1", "--mem=300M")
+        wait_for_peak(slurm, f"{job}.batch", 20)
+        for mib in 70, 40:
+            login = f"{WORK} spike {mib}; {WORK} hold 0 1000 10 < /dev/null"
+            slurm.run(adopt, "/var/spool/slurmd-n1", "n1", job, "sh", "-c", login)
+        running.let_go(job)
+        row = steps_of(slurm, job)["extern"]
+    assert near(size(row["MaxRSS"]), 70 * MIB, 0.03)
+    assert near(size(tres(row["TRESUsageInTot"])["mem"]), 70 * MIB, 0.03)
+    assert near(size(row["MaxDiskWrite"]), 20 * MIB, 0.01)
+    truth_s = account(job, 2).steps["extern"].record.cpu.total_s
+    assert (truth_s >= 2, abs(seconds(row["TotalCPU"]) - truth_s) <= 0.7) == (True, True)
+
+
+@pytest.mark.full
+def test_what_only_the_stock_poll_does_goes_on(running):
+    Path("/etc/slurm/acct_gather.conf").write_text(f"ProfileHDF5Dir={HOME}/profiles\nSysfsInterfaces=lo\n")
+    try:
+        slurm = use_our_plugins(
+            "OverMemoryKill",
+            TaskPlugin=None,
+            JobAcctGatherFrequency="task=2,energy=2",
+            AcctGatherProfileType="acct_gather_profile/hdf5",
+            AcctGatherInterconnectType="acct_gather_interconnect/sysfs",
+            AccountingStorageTRES="ic/sysfs",
+        )
+        with running.plugin():
+            hog = running.sbatch(f"sleep 900 | {WORK} hold 200", "-wn2", "-n1", "--mem=100M")
+            script = f"{WORK} spike 80; sinfo; sleep 8"
+            job = running.sbatch(script, "-wn1", "-n1", "--mem=300M", "--profile=task,energy")
+            row = steps_of(slurm, job)["batch"]
+            assert steps_of(slurm, hog)["batch"]["State"].startswith("CANCELLED")
+    finally:
+        Path("/etc/slurm/acct_gather.conf").unlink()
+    assert "exceeded memory limit" in (slurm.logs / "slurmd-n2.log").read_text().lower()
+    assert near(size(row["MaxRSS"]), 80 * MIB, 0.03)
+    assert size(tres(row["TRESUsageInTot"])["ic/sysfs"]) > 0
+    import h5py
+
+    with h5py.File(next(HOME.glob(f"profiles/*/{job}_batch_n1.h5"))) as profile:
+        assert len(profile["n1/Tasks/0"]) >= 3
+        assert near(sorted(profile["n1/Energy"]["Power"])[1], WATTS, 0.5)
+
+
+@pytest.mark.full
+def test_a_request_is_slurm_s_and_not_the_cgroup_s_also_where_hooks_run_in_clones(running):
+    slurm = use_our_plugins(SlurmdParameters="config_overrides" + ",contain_spank" * (Cluster().release >= (24, 5)))
+    with open("/etc/slurm/cgroup.conf", "a") as conf:
+        conf.write("AllowedRAMSpace=150\n")
+    slurm.run("scontrol", "reconfigure")
+    wait_for(lambda: re.search(r"AllowedRAMSpace\s*= 150", slurm.run("scontrol", "show", "config").stdout))
+    with running.plugin():
+        job = running.sbatch(f"srun -O -n2 {WORK} spike 30; exit 4", "-wn1", "-n1", "--mem=200M", "-Jpipeline")
+        assert near(size(steps_of(slurm, job)["0"]["MaxRSS"]), 30 * MIB, 0.03)
+    steps = {name: step.parts[0].record for name, step in account(job, 3).steps.items()}
+    batch = steps["batch"]
+    assert (batch.request.mem_bytes, batch.limits.mem_bytes, batch.request.cpus) == (200 * MIB, 300 * MIB, 1)
+    assert (batch.name, batch.cluster, batch.partition, batch.exit.code) == ("pipeline", "jobacct", "main", 4)
+    assert all(record.quality.complete for record in steps.values())
+
+
+@pytest.mark.full
+def test_plugins_of_another_micro_release_survive_a_fuzz_of_replies_under_the_sanitizers(running):
+    (folder := Path("/tmp/fuzzed")).mkdir()
+    with mock.patch.dict(os.environ, CC=f"gcc -w {SANITIZERS}"):
+        include = headers_of_another_micro_release(folder)
+        subprocess.run([*JOBACCT, "gather-plugin", "--output", folder, "--include", include], check=True)
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    seeded, figures = random.Random(12), {"cpu.user_us": 1, "cpu.system_us": 1, "memory.peak_bytes": 777 * MIB}
+    figures |= {"memory.current_bytes": 1, "io.read_bytes": 1, "io.write_bytes": 1, "processes.running": 0}
+    figures |= {"complete": 1, "energy.mj": 5000, "energy.job_mj": 5000, "energy.node_mj": 9000, "energy.metered_ms": 9}
+    with (
+        running.n1.stopped(),
+        running.daemons["n2"].stopped(),
+        mock_service(folder, lambda request: mutated(sound_reply(request, figures), seeded)) as requests,
+    ):
+        with mock.patch.dict(os.environ, LD_PRELOAD=runtime, ASAN_OPTIONS=f"detect_leaks=0:log_path={folder}/report"):
+            slurm = use_our_plugins(f"jobacct_dir={folder}", folder=folder, JobAcctGatherFrequency=1)
+        assert "libasan" in slurm.run("srun", "sh", "-c", "cat /proc/$PPID/maps").stdout
+        script = "srun -O -n4 sh -c 'sleep $((3 * SLURM_PROCID))'"
+        jobs = [
+            slurm.run("sbatch", "--parsable", "-o/dev/null", "-n1", "--mem=600M", "--wrap", script) for _ in range(8)
+        ]
+        rows = [row for job in jobs for row in steps_of(slurm, job.stdout.strip()).values()]
+    assert (len(rows), {row["State"] for row in rows}, len(requests) > 300) == (32, {"COMPLETED"}, True)
+    assert "777M" in {row["MaxRSS"] for row in rows}
+    assert not list(folder.glob("report*"))

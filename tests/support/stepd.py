@@ -5,7 +5,9 @@ The stock cgroup plugin would write in this machine's cgroups, so the one that o
 
 import contextlib
 import os
+import re
 import select
+import shutil
 import socket
 import subprocess
 import threading
@@ -34,6 +36,12 @@ def build_all(folder, flags="", include=None):
     linking = ["-rdynamic", "-pthread", library, f"-Wl,-rpath,{library.parent}", "-ldl"]
     subprocess.run(["gcc", "-O1", *flags.split(), source, *linking, "-o", folder / "stepd"], check=True)
     return folder
+
+
+def headers_of_another_micro_release(folder):
+    header = Path(shutil.copytree("/usr/include/slurm", folder / "include/slurm"), "slurm_version.h")
+    header.write_text(re.sub(r"(define SLURM_VERSION_NUMBER)\s+(\w+)", r"\1 (\2 + 1)", header.read_text()))
+    return folder / "include"
 
 
 class Poll(NamedTuple):
