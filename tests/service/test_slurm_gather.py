@@ -87,7 +87,7 @@ def test_the_readme_s_workloads_are_right_in_sacct_and_in_reportseff(slurm, runn
     """
     with running.plugin():
         job = running.sbatch(script, "-wn1", "-n1", "--mem=1000M", "--time=60")
-        steps = steps_of(slurm, job, "ElapsedRaw", "AllocTRES")
+        steps = steps_of(slurm, job, "ElapsedRaw")
     assert {row["State"] for row in steps.values()} == {"COMPLETED"}
     for step, mib in ("0", 300), ("1", 300), ("2", 200):
         assert near(size(steps[step]["MaxRSS"]), mib * MIB, 0.02), steps[step]
@@ -107,7 +107,8 @@ def test_the_readme_s_workloads_are_right_in_sacct_and_in_reportseff(slurm, runn
     # The job is billed its steps' shares, and not all that the node drew.
     joules = sum(record.energy.joules or 0 for record in records.values())
     assert abs(int(steps["4"]["ConsumedEnergyRaw"]) - records["4"].energy.joules) <= 0.05 * joules
-    assert near(int(tres(steps[""]["AllocTRES"])["energy"]), joules, 0.05)
+    assert near(int(steps["extern"]["ConsumedEnergyRaw"]), joules, 0.05)
+    assert steps_of(slurm, job)[""]["ConsumedEnergyRaw"] == steps["extern"]["ConsumedEnergyRaw"]
     assert 0 < joules < 0.9 * WATTS * records["extern"].elapsed_s
 
     command = (Path(sys.executable).with_name("reportseff"), "--parsable", "--format=MemEff,CPUEff", job)
@@ -274,10 +275,8 @@ def test_plugins_of_another_micro_release_survive_a_fuzz_of_replies_under_the_sa
             slurm = use_our_plugins(f"jobacct_dir={folder}", folder=folder, JobAcctGatherFrequency=1)
         assert "libasan" in slurm.run("srun", "sh", "-c", "cat /proc/$PPID/maps").stdout
         script = "srun -O -n4 sh -c 'sleep $((3 * SLURM_PROCID))'"
-        jobs = [
-            slurm.run("sbatch", "--parsable", "-o/dev/null", "-n1", "--mem=600M", "--wrap", script) for _ in range(8)
-        ]
-        rows = [row for job in jobs for row in steps_of(slurm, job.stdout.strip()).values()]
+        jobs = [running.sbatch(script, "-n1", "--mem=600M") for _ in range(8)]
+        rows = [row for job in jobs for row in steps_of(slurm, job).values()]
     assert (len(rows), {row["State"] for row in rows}, len(requests) > 300) == (32, {"COMPLETED"}, True)
     assert "777M" in {row["MaxRSS"] for row in rows}
     assert not list(folder.glob("report*"))
