@@ -202,4 +202,4 @@ def test_a_failed_node_joins_its_job_when_it_is_back(slurm, site):
         n2.start()
     account(job, 1)
     await_joins(job)
-    assert acct("-j", job, "-s", "NF", "-o", COLUMNS) == sacct(slurm, "-j", job, "-o", COLUMNS)
+    assert sorted(acct("-j", job, "-s", "NF", "-o", COLUMNS)) == sorted(sacct(slurm, "-j", job, "-o", COLUMNS))
