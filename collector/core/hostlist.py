@@ -15,11 +15,11 @@ def parse_counts(text: str) -> range:
     return counts
 
 
-def parse_nodes(text: str) -> list[str]:
+def parse_nodes(text: str, most: int = _MOST_NODES) -> list[str]:
     """The names in a list such as `login,n[01-04,07]`."""
-    bad = InputError(f"{text[:100]!r} is not a list of up to {_MOST_NODES:,} nodes, such as n1,n[03-08]")
+    bad = InputError(f"{text[:100]!r} is not a list of up to {most:,} nodes, such as n1,n[03-08]")
     nodes: list[str] = []
-    room = _MOST_NODES
+    room = most
     for item in filter(None, re.split(r",(?![^\[]*\])", text)):
         names = [""]
         for index, piece in enumerate(re.split(r"\[([^\[\]]*)\]", item)):

@@ -1,10 +1,15 @@
 """Which stored records belong to one run of a job. An id alone does not tell: it is reused, and Slurm requeues jobs."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
 
 from jobacct.collector.core.ending import end_of, start_of, supersedes
+from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.hostlist import parse_nodes
 from jobacct.collector.core.identity import is_scheduled, may_be_one_run
 from jobacct.collector.core.nesting import is_slurms, runs_inside
 from jobacct.collector.core.record import StepRecord
@@ -70,7 +75,20 @@ class _Run:
         self._seen_until = end_of(first)
         self._over_at = math.inf
 
+    @cached_property
+    def _components(self) -> dict[tuple[str, str], str]:
+        """Of heterogeneous steps, by step and node. In Slurm 26.05 the cgroup of 0+1 is step_0, so no node can tell."""
+        found = {}
+        for listed in self.first.allocation.steps if self.first.allocation else ():
+            if "+" in listed.step:
+                with contextlib.suppress(InputError):
+                    for node in parse_nodes(listed.nodes or "", len(self.nodes)):
+                        found[listed.step.partition("+")[0], node] = listed.step
+        return found
+
     def add(self, part: Stored) -> None:
+        if self.job.allocation and (component := self._components.get((part.record.step, part.record.node))):
+            part = part._replace(record=replace(part.record, step=component))
         record = part.record
         self.job.steps.setdefault(record.step, JobStep(record.step)).parts.append(part)
         self._seen_until = max(self._seen_until, end_of(record))

@@ -146,6 +146,13 @@ def test_two_clusters_jobs_do_not_mix():
     assert len(acct("Cluster", "-XMall")) == 2
 
 
+def test_a_step_s_components_are_told_apart_by_their_nodes():
+    keep(*(slurm_step("1", "0", start=T, node_id=place) for place in range(3)))
+    keep(allocation("1", listed("0+0"), listed("0+1", "n[2-3]"), start=T, node="n1,n2,n3"))
+    assert sorted(acct("JobID,TotalCPU")) == ["1.0+0|00:00:08", "1.0+1|00:00:16", "1|00:00:24"]
+    assert "Step 1.0+1 on n2,n3" in jobacct("tree", "1.0+1").out
+
+
 def test_an_interactive_step_does_not_count_the_allocation_twice():
     limits = Limits(cpus=2, mem_bytes=500 * MIB)
     keep(*(slurm_step("1", name, start=T, limits=limits) for name in ("interactive", "0")))
