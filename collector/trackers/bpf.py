@@ -175,16 +175,18 @@ class BpfTracker(Tracker):
         return readings
 
     def read_tasks(self, tasks: Collection[Scope]) -> dict[Scope, ScopeReading]:
-        """A task with no process left needs no pass over the node's threads."""
-        watches = {task: self._watches.get(task) for task in tasks}
-        if any(not w or w.running > 0 or w.untracked or not w.flags & self._lib.WATCH_MEMORY for w in watches.values()):
+        """Tasks with no process left need no pass over the node's threads."""
+        if not all(task in self._watches and self._watches[task].flags & self._lib.WATCH_MEMORY for task in tasks):
             return self.read(new_interval=False)
-        readings = {}
-        for task in tasks:
-            watch = self._watches[task]
+        watches = {task: self._watches[task] for task in tasks}
+        is_busy = any(watch.running > 0 or watch.untracked for watch in watches.values())
+        before = {task: (_counters(watch.ended), watch.anon_pages) for task, watch in watches.items()}
+        for watch in watches.values():
             watch.living = ffi.new("struct living *")[0]
-            readings[task] = self._reading(task, _counters(watch.ended), watch.anon_pages, new_interval=False)
-        return readings
+        if is_busy:
+            with _translated():
+                self._visit()
+        return {task: self._reading(task, *before[task], new_interval=False) for task in tasks}
 
     def _reading(self, scope: Scope, ended: tuple[int, ...], anon_before: int, new_interval: bool) -> ScopeReading:
         watch = self._watches[scope]

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from jobacct.collector.core.slurm.tres import CPU, DISK, ENERGY, MEM
+from jobacct.collector.core.slurm.tres import CPU, DISK, ENERGY, MEM, VMEM
 from tests.support.sensors import Powercap
 from tests.support.service import ended_job
 from tests.support.stepd import (
@@ -103,6 +103,45 @@ def test_what_an_orphan_uses_after_its_task_has_gone_is_billed_to_the_last(daemo
     assert 1 <= cpu_s(stepd.finish()) < 1.3
 
 
+def test_with_wait_for_children_no_task_s_time_is_lost(daemon, served):
+    daemon.start()
+    script = 'if [ $SLURM_PROCID = 0 ]; then ("$0" burn 2200; "$0" spike 60) & else exec "$0" burn 1100; fi'
+    ended = served(shell(script), tasks=2, env={"WAIT_FOR_CHILDREN": "1"}).finish()
+    assert 3 <= cpu_s(ended) < 3.8
+    assert near(peak(ended), 60 * MIB, 0.03)
+
+
+def test_where_slurm_kills_by_polling_it_still_does_so_by_the_stock_figures(built, top, sockets):
+    figures = FIGURES | {"memory.virtual_bytes": 1 << 40, "memory.virtual_peak_bytes": 1 << 40}
+    with mock_service(sockets, lambda request: packet_of(sound_reply(request, figures))):
+        stepd = Stepd(built, top, sockets, workload("hold", 30), params=f"{PATIENT},OverMemoryKill")
+        stepd.hear()
+        live = stepd.sstat()
+        stepd.finish()
+    assert (near(live.record.tres(MEM).input.total, 30 * MIB, 0.1), peak(live)) == (True, MOCK_PEAK)
+    assert live.record.tres(VMEM).input.total < 200 * MIB
+
+
+@pytest.mark.parametrize(("metered_ms", "joules"), [(10**7, 7), (0, None)])
+def test_an_earlier_reading_of_energy_stands_in_only_if_it_covers_the_step(built, top, sockets, metered_ms, joules):
+    figures = FIGURES | {"energy.metered_ms": metered_ms}
+    with mock_service(sockets, lambda request: packet_of(sound_reply(request, figures))):
+        stepd = Stepd(built, top, sockets, shell("read end; sleep 0.1"), params=PATIENT, **OUR_ENERGY)
+        assert stepd.sstat().record.energy_joules == 7
+    assert stepd.finish().record.energy_joules == joules
+
+
+def test_the_extern_step_s_cpu_time_goes_on_after_a_failure(built, top, sockets):
+    replies = iter([FIGURES | {"cpu.user_us": 2_000_000}, {"complete": 1}])
+    later = FIGURES | {"cpu.user_us": 9_000_000}
+    with mock_service(sockets, lambda request: packet_of(sound_reply(request, next(replies, later)))):
+        stepd = Stepd(built, top, sockets, ["cat"], tasks=2, step="extern", params=PATIENT)
+        assert [stepd.tick().scans for _ in range(3)] == [1, 2, 2]
+        record = stepd.sstat().record
+        stepd.finish()
+    assert (record.user_us, record.tres(CPU).input.total) == (9_000_000, 9001)
+
+
 @pytest.mark.parametrize(("params", "key"), [("", "joules"), ("jobacct_energy=node", "node_joules")])
 def test_energy_is_the_step_s_share_once_however_many_tasks(daemon, served, tmp_path, monkeypatch, params, key):
     monkeypatch.setenv("JOBACCT_SYSFS", str(tmp_path))
@@ -149,12 +188,14 @@ def test_the_extern_step_is_counted_once_and_stands_for_the_job_s_energy(built, 
     assert (record.user_us, record.energy_joules) == (3_000_000, 9)
 
 
+@pytest.mark.parametrize("orphans", [0, 1])
 @pytest.mark.parametrize("together", [True, False])
-def test_tasks_exits_cost_linear_work(built, top, sockets, together):
+def test_tasks_exits_cost_linear_work(built, top, sockets, together, orphans):
     script = "read end; true" if together else "read end; sleep $((200 - SLURM_PROCID))e-2"
-    with mock_service(sockets, sound) as requests:
+    figures = FIGURES | {"processes.running": orphans}
+    with mock_service(sockets, lambda request: packet_of(sound_reply(request, figures))) as requests:
         ended = Stepd(built, top, sockets, shell(script), tasks=200, params=PATIENT).finish()
-    assert sum(key == "pid" for request in requests for key, _ in request) <= 201
+    assert sum(key == "pid" for request in requests for key, _ in request) <= 201 + 200 * orphans
     assert sum(("event", "read") in request and ("only_tasks", "1") not in request for request in requests) == 1
     assert (ended.scans, ended.record.tres(DISK).output.total) == (1, 6 * 200)
 

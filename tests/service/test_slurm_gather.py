@@ -4,6 +4,7 @@ import os
 import random
 import re
 import signal
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -46,7 +47,7 @@ def running():
 def slurm(running):
     yield use_our_plugins()
     for log in Cluster.logs.glob("slurmd-*"):
-        assert not re.search(r"error:.*jobacct|jobacct: |[Ss]egmentation|Sanitizer", log.read_text())
+        assert not re.search(r"error:.*jobacct|cannot be read|[Ss]egmentation|Sanitizer", log.read_text())
 
 
 def size(text):
@@ -61,8 +62,14 @@ def tres(text):
     return dict(pair.split("=") for pair in text.split(",") if pair)
 
 
-def steps_of(slurm, job, *more):
-    return {name.partition(".")[2]: row for name, row in slurm.sacct(job, *COLUMNS, *more).items()}
+def steps_of(slurm, job, *more, launched=True):
+    """Once a job has ended, sacct shows its steps as ended too, before their own ends and figures arrive."""
+
+    def arrived():
+        rows = {name.partition(".")[2]: row for name, row in slurm.sacct(job, *COLUMNS, *more).items()}
+        return all(row["TRESUsageInTot"] for name, row in rows.items() if name and launched) and rows
+
+    return wait_for(arrived, f"the figures of job {job}")
 
 
 def sstat(slurm, step, *columns):
@@ -178,12 +185,14 @@ def test_jobs_outlive_a_service_that_is_killed_stopped_or_restarted_and_get_the_
     wait_for(lambda: not slurm.run("squeue", "--noheader").stdout and not any(slurm.scope("n1").glob("*/step_*")))
     with running.plugin("wait_ms=900"), n1.stopped():
         assert finish(start()) >= 60
+    log = (slurm.logs / "slurmd-n1.log").read_text()
+    assert all(cause in log for cause in ("cannot be reached", "did not answer in time", "are lower bounds"))
 
 
 def test_a_launch_that_fails_is_failed_and_not_lost(slurm, running):
     with running.plugin():
         job = running.sbatch("true", "-wn1", "-o/no/such/folder/out")
-        assert steps_of(slurm, job)[""]["State"] == "FAILED"
+        assert steps_of(slurm, job, launched=False)[""]["State"] == "FAILED"
     record = account(job, 2).steps["batch"].record
     assert (record.state, record.reason) == ("FAILED", "its tasks could not be launched")
     assert "install" not in running.n1.log()
@@ -194,12 +203,24 @@ def test_logins_that_the_extern_step_adopts_are_counted_once(slurm, running, tmp
     source, library = Path(__file__).parents[1] / "support/adopt.c", slurm.plugin_dir / "libslurmfull.so"
     linking = [library, f"-Wl,-rpath,{library.parent},--allow-shlib-undefined"]
     subprocess.run(["gcc", source, *linking, "-o", adopt := tmp_path / "adopt"], check=True)
+    loader = re.search(rb"/[\w/.-]*/ld-linux[\w.-]*", Path("/usr/bin/srun").read_bytes())[0].decode()  # the release's
     with running.plugin():
         job = running.sbatch(f"{WORK} spike 20; {UNTIL_TOLD}", "-wn1", "-n1", "--mem=300M")
         wait_for_peak(slurm, f"{job}.batch", 20)
         for mib in 70, 40:
             login = f"{WORK} spike {mib}; {WORK} hold 0 1000 10 < /dev/null"
-            slurm.run(adopt, "/var/spool/slurmd-n1", "n1", job, "sh", "-c", login)
+            slurm.run(
+                loader,
+                "--library-path",
+                Path(loader).parent,
+                adopt,
+                "/var/spool/slurmd-n1",
+                "n1",
+                job,
+                "sh",
+                "-c",
+                login,
+            )
         running.let_go(job)
         row = steps_of(slurm, job)["extern"]
     assert near(size(row["MaxRSS"]), 70 * MIB, 0.03)
@@ -236,7 +257,7 @@ def test_what_only_the_stock_poll_does_goes_on(running):
 
     with h5py.File(next(HOME.glob(f"profiles/*/{job}_batch_n1.h5"))) as profile:
         assert len(profile["n1/Tasks/0"]) >= 3
-        assert near(sorted(profile["n1/Energy"]["Power"])[1], WATTS, 0.5)
+        assert near(statistics.median(profile["n1/Energy"]["Power"].tolist()), WATTS, 0.5)
 
 
 @pytest.mark.full

@@ -2,6 +2,8 @@
  * What slurmstepd does with a gather plugin, on Slurm's own library and with no daemon.
  * Usage: stepd STOCK_PLUGIN STEP_CGROUP TASKS COMMAND..., with SLURM_CONF set. It makes STEP_CGROUP/user/task_N.
  *
+ * With WAIT_FOR_CHILDREN set, a task ends when its cgroup is empty, as with srun's option.
+ *
  * The line "s" on its input polls as sstat does, and any other line as the timer does. At the end of its input the
  * tasks' input ends too. Each poll, and the step's end, prints "= CPU_SECONDS SCANS WAITED_MS FRAME": its own CPU time,
  * the /proc scans so far, the time-outs that the launching thread has sat out, and the sum of the records in hex.
@@ -180,6 +182,44 @@ static void launch(char **command)
 	close(hold[1]);
 }
 
+static bool is_empty(int rank)
+{
+	char path[4096];
+	bool empty;
+	FILE *file;
+
+	snprintf(path, sizeof(path), "%s/user/task_%d/cgroup.procs", step, rank);
+	NEED(file = fopen(path, "r"));
+	empty = fgetc(file) == EOF;
+	fclose(file);
+	return empty;
+}
+
+static pid_t wait_for_children(int *status, struct rusage *usage)
+{
+	static struct rusage usages[MOST_TASKS];
+	static enum { RUNNING, REAPED, ENDED } states[MOST_TASKS];
+
+	for (int left = 1; left; usleep(1000)) {
+		left = 0;
+		for (int rank = 0; rank < tasks; rank++)
+			if (states[rank] == RUNNING && wait4(pids[rank], status, WNOHANG, &usages[rank]) > 0)
+				states[rank] = REAPED;
+		for (int rank = 0; rank < tasks; left += states[rank++] != ENDED)
+			if (states[rank] == REAPED && is_empty(rank)) {
+				states[rank] = ENDED;
+				*usage = usages[rank];
+				return pids[rank];
+			}
+	}
+	return 0;
+}
+
+static pid_t wait_for_task(int *status, struct rusage *usage)
+{
+	return getenv("WAIT_FOR_CHILDREN") ? wait_for_children(status, usage) : wait3(status, 0, usage);
+}
+
 int main(int argc, char **argv)
 {
 	char path[4096];
@@ -197,7 +237,7 @@ int main(int argc, char **argv)
 	NEED(!pthread_create(&server, NULL, serve, NULL));
 	sum = jobacctinfo_create(NULL);
 	began_s = cpu_s();
-	for (pid_t pid; (pid = wait3(&status, 0, &usage)) > 0; failed |= status) {
+	for (pid_t pid; (pid = wait_for_task(&status, &usage)) > 0; failed |= status) {
 		NEED(record = jobacct_gather_remove_task(pid));
 		jobacctinfo_setinfo(record, JOBACCT_DATA_RUSAGE, &usage, PROTOCOL);
 		jobacctinfo_aggregate(sum, record);

@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -22,17 +23,20 @@
 #define MOUNT "/sys/fs/cgroup"
 #define PREFIX "jobacct_"
 #define LARGEST_REPLY (128 << 10)
+#define FAIR_ANSWER_US 25000
+
+const char *last_failure;
 
 /*
  * Slurm loads each plugin with RTLD_LOCAL. The dynamic linker still binds all uses of a "unique" symbol to one copy,
  * and C has no word for that. Change the number in its name whenever the struct changes.
  */
 __asm__(".pushsection .bss\n"
-	".globl jobacct_shared_1\n"
-	".type jobacct_shared_1, %gnu_unique_object\n"
-	".size jobacct_shared_1, 12288\n"
+	".globl jobacct_shared_2\n"
+	".type jobacct_shared_2, %gnu_unique_object\n"
+	".size jobacct_shared_2, 12288\n"
 	".balign 16\n"
-	"jobacct_shared_1: .zero 12288\n"
+	"jobacct_shared_2: .zero 12288\n"
 	".popsection");
 _Static_assert(sizeof(struct shared) <= 12288, "the room above is too small");
 
@@ -52,6 +56,17 @@ ssize_t read_file(const char *path, char *data, size_t size)
 	if (fd >= 0)
 		close(fd);
 	return length;
+}
+
+struct times reaped_times(void)
+{
+	struct times before = shared.reaped;
+	struct rusage usage;
+
+	if (!getrusage(RUSAGE_CHILDREN, &usage))
+		shared.reaped = (struct times){usage.ru_utime.tv_sec * 1000000ULL + usage.ru_utime.tv_usec,
+					       usage.ru_stime.tv_sec * 1000000ULL + usage.ru_stime.tv_usec};
+	return (struct times){shared.reaped.user_us - before.user_us, shared.reaped.system_us - before.system_us};
 }
 
 bool in_foreground(void)
@@ -180,8 +195,8 @@ bool close_request(struct request *request)
 }
 
 /*
- * A job waits `wait_ms` at most. Time lost on a service that never answered stays spent. Time spent on answers is
- * forgiven at 1% of the clock, so that a long job whose tasks end one by one keeps some patience for its last.
+ * Time lost on a service that never answered stays spent. A prompt answer is free, however many tasks need one. What a
+ * slow one takes beyond that is forgiven at 1% of the clock, so that a long job keeps some patience for its last task.
  */
 static long long patience_us(enum share share)
 {
@@ -229,11 +244,13 @@ static bool exchange(struct request *request, enum share share, struct wanted *w
 
 	if (!close_request(request))
 		return false;
-	if (most_us >= 1000 || share != FOR_READING) /* a start or an end is worth telling even with no wait */
+	if (most_us >= 1000 || share >= FOR_START) /* a start or an end is worth telling even with no wait */
 		service.fd = send_to_service(request);
 	free(request->data);
-	if (service.fd < 0)
+	if (service.fd < 0) {
+		last_failure = most_us < 1000 ? "the service did not answer in time" : "the service cannot be reached";
 		return false;
+	}
 	do {
 		ready = poll(&service, 1, most_us > waited_us ? (most_us - waited_us) / 1000 : 0);
 		waited_us = microseconds(CLOCK_MONOTONIC) - began_us;
@@ -245,8 +262,12 @@ static bool exchange(struct request *request, enum share share, struct wanted *w
 	close(service.fd);
 	sound = length > 0 && length <= LARGEST_REPLY && parse_reply(reply, length, wanted);
 	free(reply);
-	if (in_foreground())
-		*(sound ? &shared.recent_us : &shared.lost_us) += waited_us;
+	if (!sound)
+		last_failure = ready ? "the service gave no sound reply" : "the service did not answer in time";
+	if (in_foreground() && !sound)
+		shared.lost_us += waited_us;
+	else if (in_foreground() && waited_us > FAIR_ANSWER_US)
+		shared.recent_us += waited_us - FAIR_ANSWER_US;
 	return sound;
 }
 
@@ -272,7 +293,7 @@ bool read_step(long max_age_ms, struct reading *step, const pid_t *pids, size_t 
 		for (size_t i = 0; i < count; i++)
 			FIELD(&request, "pid=%d", (int)pids[i]);
 		wanted.age_us = microseconds(CLOCK_MONOTONIC) - shared.found_us + shared.wait_ms * 1000;
-		sound = exchange(&request, FOR_READING, &wanted);
+		sound = exchange(&request, max_age_ms == ONLY_TASKS ? FOR_TASKS : FOR_READING, &wanted);
 	}
 	if (sound) {
 		*step = drafts[0];
@@ -295,13 +316,21 @@ bool read_node(struct reading *node)
 	return true;
 }
 
-/* With PrologFlags=Contain, Slurm takes the extern step's energy for the whole job's. */
+/*
+ * With PrologFlags=Contain, Slurm takes the extern step's energy for the whole job's. One node's unknown energy makes
+ * the sum over all unknown, so an earlier reading stands in if it covers nine tenths of the step.
+ */
 bool energy_of(const struct reading *step, struct energy *energy)
 {
-	const uint64_t *of = step->of;
-	uint64_t mj = of[shared.whole_node_energy ? NODE_MJ : is_extern_step() ? JOB_MJ : SHARE_MJ];
+	static struct reading last = {{[0 ... FIGURES - 1] = UNKNOWN}};
+	uint64_t age_ms = (microseconds(CLOCK_MONOTONIC) - shared.found_us) / 1000, mj;
+	const uint64_t *of = last.of;
 
-	if (mj == UNKNOWN)
+	if (step)
+		last = *step;
+	else if (of[METERED_MS] == UNKNOWN || of[METERED_MS] < age_ms / 10 * 9)
+		return false;
+	if ((mj = of[shared.whole_node_energy ? NODE_MJ : is_extern_step() ? JOB_MJ : SHARE_MJ]) == UNKNOWN)
 		return false;
 	energy->joules = (mj + 500) / 1000;
 	energy->mean_watts = of[METERED_MS] && of[METERED_MS] != UNKNOWN ? (mj + of[METERED_MS] / 2) / of[METERED_MS] : 0;

@@ -26,6 +26,10 @@ struct energy {
 	uint32_t watts, mean_watts;
 };
 
+struct times {
+	uint64_t user_us, system_us;
+};
+
 /* What the three plugins of one process have in common. */
 struct shared {
 	char folder[PATH_MAX];	/* the service's, with any %n */
@@ -36,12 +40,13 @@ struct shared {
 	bool configured, whole_node_energy;
 	bool has_spank, gather_reads_energy;
 	struct energy energy;	/* the step's, as of the gather plugin's last reading */
+	struct times reaped;	/* slurmstepd's children's, at the last call of reaped_times() */
 	char cgroup[PATH_MAX];	/* .../step_S/user */
 	unsigned long long cgroup_id;
 	long long found_us;
 };
 
-extern struct shared shared __asm__("jobacct_shared_1") EXPORT;
+extern struct shared shared __asm__("jobacct_shared_2") EXPORT;
 
 struct request {
 	FILE *out;
@@ -50,12 +55,15 @@ struct request {
 };
 
 /* The part of the step's remaining patience that a request may use, in sixths. */
-enum share { FOR_READING = 3, FOR_START = 4, FOR_END = 6 };
+enum share { FOR_TASKS = 2, FOR_READING = 3, FOR_START = 4, FOR_END = 6 };
 
 #define FIELD(request, format, ...) fprintf((request)->out, format "%c", __VA_ARGS__, 0)
 
 long long microseconds(clockid_t clock);
 ssize_t read_file(const char *path, char *data, size_t size);
+
+/* The CPU time of the children that have been reaped since the last call. */
+struct times reaped_times(void);
 
 /* Whether the job waits for this thread: it launches and reaps the tasks. Timers and sstat have other threads. */
 bool in_foreground(void);
@@ -82,6 +90,8 @@ bool tell(struct request *request, enum share share);
 /* `step` and `tasks` are changed only if the whole reply is sound. `max_age_ms` may be ONLY_TASKS. */
 bool read_step(long max_age_ms, struct reading *step, const pid_t *pids, size_t count, struct reading *tasks);
 bool read_node(struct reading *node);
+/* Why this plugin's last request that failed did so, or NULL. */
+extern const char *last_failure;
 
-/* The step's energy as Slurm is to have it. False if it is unknown. */
+/* The step's energy as Slurm is to have it. False if it is unknown. `step` is NULL if it could not be read. */
 bool energy_of(const struct reading *step, struct energy *energy);

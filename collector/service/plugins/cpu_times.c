@@ -1,24 +1,8 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-#include <sys/resource.h>
-
 #include "cpu_times.h"
 
 #define SECOND 1000000
 #define BEFORE_CGROUP_US 100000 /* more than a task uses between its fork and its move to its cgroup */
-
-struct times reaped_times(void)
-{
-	static struct times before;
-	struct times now = before, since;
-	struct rusage usage;
-
-	if (!getrusage(RUSAGE_CHILDREN, &usage))
-		now = (struct times){usage.ru_utime.tv_sec * (uint64_t)SECOND + usage.ru_utime.tv_usec,
-				     usage.ru_stime.tv_sec * (uint64_t)SECOND + usage.ru_stime.tv_usec};
-	since = (struct times){now.user_us - before.user_us, now.system_us - before.system_us};
-	before = now;
-	return since;
-}
 
 int64_t nearest_seconds(int64_t us)
 {
@@ -35,12 +19,13 @@ struct bill make_bill(struct times reaped, struct times used, int64_t owed_user_
 	int64_t user_s, system_s, lacking_s;
 
 	if (reaped.user_us + reaped.system_us > used.user_us + used.system_us + BEFORE_CGROUP_US)
-		reaped = used;
+		return (struct bill){.for_record = used};
 	lacking_s = nearest_seconds(owed_user_us + owed_system_us - (int64_t)(reaped.user_us + reaped.system_us));
 	system_s = nearest_seconds(owed_system_us - (int64_t)reaped.system_us);
 	system_s = system_s < lacking_s ? system_s : lacking_s;
 	user_s = lacking_s - system_s;
 	return (struct bill){
+		true,
 		{raised(reaped.user_us, user_s), raised(reaped.system_us, system_s)},
 		{reaped.user_us + user_s * SECOND, reaped.system_us + system_s * SECOND},
 	};

@@ -10,14 +10,12 @@
 #include "record.h"
 
 struct bill {
+	bool known;			/* if not, the cgroup's whole seconds are the best there is */
 	struct times for_record;	/* what to write */
 	struct times shown;		/* what Slurm will make of that */
 };
 
-/* What has been reaped since the last call. A TaskEpilog that ran meanwhile is in it too. */
-struct times reaped_times(void);
-
-/* `used` is the task's own time, and `owed_us` that with what is carried, by user and system. */
+/* `reaped` is what wait3 seems to have said, `used` the cgroup's time, and what is owed has the carry in it too. */
 struct bill make_bill(struct times reaped, struct times used, int64_t owed_user_us, int64_t owed_system_us);
 
 int64_t nearest_seconds(int64_t us);

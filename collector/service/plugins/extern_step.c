@@ -19,7 +19,6 @@
 
 static struct reading last = {{[0 ... FIGURES - 1] = UNKNOWN}};
 static struct times given;
-static bool stock_has_times; /* the service failed once, so `given` says nothing of what the records hold */
 static long long sstat_us;
 
 static void add_new_times(struct times *times)
@@ -34,54 +33,69 @@ static void add_new_times(struct times *times)
 	given.system_us += system_s * 1000000;
 }
 
+static void get_all_times(const struct poll *poll, int file, struct times *times)
+{
+	void *walk = slurm_list_iterator_create(poll->list), *next;
+	struct record record;
+
+	for (; (next = slurm_list_next(walk)); times++)
+		if (load_record(file, next, &record)) {
+			*times = get_times(&record);
+			drop_record(&record);
+		}
+	slurm_list_iterator_destroy(walk);
+}
+
+/* All that the step has adopted is in one cgroup, whose times the stock poll gives to the latest record. */
+static void take_stock_times(const struct poll *poll, int file, struct times *scratch)
+{
+	get_all_times(poll, file, scratch);
+	if (last.of[USER_US] == UNKNOWN || scratch->user_us + scratch->system_us > last.of[USER_US] + last.of[SYSTEM_US]) {
+		last.of[USER_US] = scratch->user_us;
+		last.of[SYSTEM_US] = scratch->system_us;
+	}
+}
+
 void poll_extern_step(const struct poll *poll, int file, bool with_stock)
 {
 	int count = slurm_list_count(poll->list);
-	bool answered, has_energy;
+	bool answered, complete, has_energy;
 	struct record record;
 	struct times *times;
 	void *walk;
 
 	if (!count || (!poll->profile && sstat_us && microseconds(CLOCK_MONOTONIC) - sstat_us < SSTAT_CACHE_US))
 		return;
-	if (!(times = calloc(count, sizeof(*times)))) {
-		stock_has_times = true;
-		poll_stock(poll);
+	if (!(times = calloc(2 * count, sizeof(*times))))
 		return;
-	}
 	/* A login's last poll looks like a timer's, so no old reading will do while there is one. */
 	if (!(answered = read_step(count > 1 ? 0 : max_age_ms(poll), &last, NULL, 0, NULL)))
 		last.of[COMPLETE] = 0;
-	/* The lasting record alone has no times to lose. */
-	stock_has_times |= count > 1 && (!answered || last.of[USER_US] == UNKNOWN);
+	if (!(complete = last.of[COMPLETE] == 1) && in_foreground())
+		tell_of_fallback(answered);
 	shared.energy = (struct energy){0};
-	has_energy = answered && energy_is_ours() && energy_of(&last, &shared.energy);
+	has_energy = energy_is_ours() && energy_of(answered ? &last : NULL, &shared.energy);
 	if (count > 1)
 		shared.energy.mean_watts = 0;
 
-	walk = slurm_list_iterator_create(poll->list);
-	for (int i = 0; i < count; i++)
-		if (load_record(file, slurm_list_next(walk), &record)) {
-			times[i] = get_times(&record);
-			drop_record(&record);
-		}
-	if (with_stock || last.of[COMPLETE] != 1 || (has_energy && in_foreground()))
+	get_all_times(poll, file, times);
+	if (with_stock || !complete || (has_energy && in_foreground()))
 		poll_stock(poll);
-	if (answered && last.of[USER_US] != UNKNOWN)
-		add_new_times(&times[0]);
+	if (!complete)
+		take_stock_times(poll, file, times + count);
+	add_new_times(&times[0]);
 
-	slurm_list_iterator_reset(walk);
+	walk = slurm_list_iterator_create(poll->list);
 	for (int i = 0; i < count; i++) {
 		bool lasting = i == count - 1;
 
 		if (!load_record(file, slurm_list_next(walk), &record))
 			continue;
-		if (!stock_has_times)
-			set_times(&record, times[i]);
+		set_times(&record, times[i]);
 		if (lasting)
-			put_usage(&record, &last, in_foreground());
-		else if (last.of[COMPLETE] == 1)
-			clear_usage(&record);
+			put_usage(&record, &last, in_foreground() ? PEAK_LEVEL : live_level());
+		else
+			clear_usage(&record, complete ? NULL : &last, live_level());
 		if (lasting && has_energy)
 			put_energy(&record, &shared.energy);
 		else if (energy_is_ours())

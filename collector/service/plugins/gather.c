@@ -117,6 +117,7 @@ EXPORT void jobacct_gather_p_poll_data(void *list, uint64_t container, bool prof
 	/* A timer may poll before the last task has been added. The launcher's first poll comes after that. */
 	if (state == LAUNCHING && in_foreground() && slurm_list_count(list)) {
 		state = file >= 0 && begin(&poll, file) ? SERVED : STOCK_ONLY;
+		shared.gather_reads_energy &= state == SERVED;
 		if (state == STOCK_ONLY)
 			slurm_info("jobacct: this step gets jobacct_gather/cgroup's figures, since %s",
 				   shared.cgroup_id ? "its records cannot be read" : "it is not in a cgroup v2 of its own");

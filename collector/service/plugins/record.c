@@ -163,18 +163,19 @@ static void put_counter(struct record *record, enum direction direction, enum tr
 	set_tres(record, direction, tres, value, value);
 }
 
-static void put_level(struct record *record, enum tres tres, uint64_t level, uint64_t peak, bool complete, bool ended)
+static void put_level(struct record *record, enum tres tres, const uint64_t now_and_peak[2], bool complete,
+		      enum level level)
 {
-	uint64_t stock_level = get(slot(record, IN, TOTAL, tres), 8);
+	uint64_t stock = get(slot(record, IN, TOTAL, tres), 8), now = now_and_peak[0], peak = now_and_peak[1];
 
 	if (!complete || peak == UNKNOWN)
 		peak = larger(peak, get(slot(record, IN, MOST, tres), 8));
-	if ((!complete && stock_level != UNKNOWN) || level == UNKNOWN)
-		level = stock_level;
-	set_tres(record, IN, tres, ended ? peak : level, peak);
+	if (level == STOCK_LEVEL || now == UNKNOWN || (!complete && stock != UNKNOWN))
+		now = stock;
+	set_tres(record, IN, tres, level == PEAK_LEVEL ? peak : now, peak);
 }
 
-void put_usage(struct record *record, const struct reading *reading, bool ended)
+void put_usage(struct record *record, const struct reading *reading, enum level level)
 {
 	const uint64_t *of = reading->of;
 	bool complete = of[COMPLETE] == 1;
@@ -183,20 +184,33 @@ void put_usage(struct record *record, const struct reading *reading, bool ended)
 	put_counter(record, IN, TRES_DISK, of[READ], complete);
 	put_counter(record, OUT, TRES_DISK, of[WRITTEN], complete);
 	put_counter(record, IN, TRES_PAGES, of[FAULTS], complete);
-	put_level(record, TRES_MEM, of[MEMORY], of[MEMORY_PEAK], complete, ended);
-	put_level(record, TRES_VMEM, of[VIRTUAL], of[VIRTUAL_PEAK], complete, ended);
+	put_level(record, TRES_MEM, &of[MEMORY], complete, level);
+	put_level(record, TRES_VMEM, &of[VIRTUAL], complete, level);
 	if (of[FREQUENCY_KHZ] != UNKNOWN)
 		put(record->frame + FREQUENCY, 4, of[FREQUENCY_KHZ]);
 }
 
-void clear_usage(struct record *record)
+void clear_usage(struct record *record, struct reading *heir, enum level level)
 {
-	static const enum tres ours[] = {TRES_CPU, TRES_MEM, TRES_DISK, TRES_VMEM, TRES_PAGES};
+	static const struct {
+		enum direction direction;
+		enum tres tres;
+		enum figure figure;
+	} ours[] = {
+		{IN, TRES_MEM, MEMORY_PEAK}, {IN, TRES_VMEM, VIRTUAL_PEAK}, {IN, TRES_PAGES, FAULTS},
+		{IN, TRES_DISK, READ}, {OUT, TRES_DISK, WRITTEN},
+	};
 
 	for (size_t i = 0; i < sizeof(ours) / sizeof(*ours); i++) {
-		set_tres(record, IN, ours[i], UNKNOWN, UNKNOWN);
-		set_tres(record, OUT, ours[i], UNKNOWN, UNKNOWN);
+		uint64_t most = get(slot(record, ours[i].direction, MOST, ours[i].tres), 8);
+		uint64_t total = get(slot(record, ours[i].direction, TOTAL, ours[i].tres), 8);
+		bool is_level = ours[i].tres == TRES_MEM || ours[i].tres == TRES_VMEM;
+
+		if (heir)
+			heir->of[ours[i].figure] = larger(heir->of[ours[i].figure], most);
+		set_tres(record, ours[i].direction, ours[i].tres, is_level && level == STOCK_LEVEL ? total : UNKNOWN, UNKNOWN);
 	}
+	set_tres(record, IN, TRES_CPU, UNKNOWN, UNKNOWN);
 }
 
 void put_energy(struct record *record, const struct energy *energy)

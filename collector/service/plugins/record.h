@@ -17,9 +17,8 @@ struct record {
 	bool has_gpu_tres;
 };
 
-struct times {
-	uint64_t user_us, system_us;
-};
+/* What a record's total of memory is. slurmd holds it against the limits of OverMemoryKill and VSizeFactor. */
+enum level { OUR_LEVEL, STOCK_LEVEL, PEAK_LEVEL };
 
 /* A file to pass frames through, or -1. The caller closes it. */
 int open_frame_file(void);
@@ -33,10 +32,10 @@ struct times get_times(const struct record *record);
 void set_times(struct record *record, struct times times);
 uint64_t get_rank(const struct record *record);
 
-/* Complete figures replace the record's. Others are lower bounds, and only raise them. With `ended`, totals are peaks. */
-void put_usage(struct record *record, const struct reading *reading, bool ended);
-/* Leave it out of every maximum and sum, apart from its CPU times. */
-void clear_usage(struct record *record);
+/* Complete figures replace the record's. Others are lower bounds, and only raise them. */
+void put_usage(struct record *record, const struct reading *reading, enum level level);
+/* Leave it out of every maximum and sum, apart from its CPU times. Its figures first raise `heir`, if that is given. */
+void clear_usage(struct record *record, struct reading *heir, enum level level);
 
 void put_energy(struct record *record, const struct energy *energy);
 /* Another record has the node's energy or, if `unknown`, none has. */

@@ -139,6 +139,8 @@ EXPORT int slurm_spank_task_exit(spank_t handle, int argc __attribute__((unused)
 	if (!spank_get_item(handle, S_TASK_ID, &local_id) && !spank_get_item(handle, S_TASK_EXIT_STATUS, &status) &&
 	    (uint32_t)local_id < step.count)
 		step.tasks[local_id].status = status;
+	if (stepd == getpid()) /* so that the gather plugin does not take a TaskEpilog's CPU time for the next task's */
+		reaped_times();
 	return 0;
 }
 

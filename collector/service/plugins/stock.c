@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include <slurm/slurm.h>
+#include <slurm/spank.h>
 
 #include "stock.h"
 
@@ -49,6 +50,21 @@ bool energy_is_ours(void)
 	const char *type = slurm_conf.acct_gather_energy_type;
 
 	return type && (!strcmp(type, "acct_gather_energy/jobacct") || !strcmp(type, "jobacct"));
+}
+
+enum level live_level(void)
+{
+	return slurm_conf.job_acct_oom_kill ? STOCK_LEVEL : OUR_LEVEL;
+}
+
+void tell_of_fallback(bool answered)
+{
+	static bool told;
+
+	if (!told)
+		slurm_info("jobacct: this step gets jobacct_gather/cgroup's figures where they are larger, since %s",
+			   answered || !last_failure ? "the service's are lower bounds" : last_failure);
+	told = true;
 }
 
 bool needs_stock_poll(bool has_gpu_tres)

@@ -2,7 +2,7 @@
 /* Slurm's own jobacct_gather/cgroup, which makes the tasks' cgroups and stands in whenever the service cannot answer. */
 #pragma once
 
-#include "client.h"
+#include "record.h"
 
 struct poll {
 	void *list;	/* of Slurm's records, the latest task first */
@@ -24,6 +24,11 @@ void poll_stock(const struct poll *poll);
 /* Whether the site's settings ask for something that only the stock poll does. */
 bool needs_stock_poll(bool has_gpu_tres);
 bool energy_is_ours(void);
+/* A running task's total of memory stays the stock plugin's where Slurm kills by it. */
+enum level live_level(void);
+
+/* Says in Slurm's log, once, that a final record is not wholly ours. */
+void tell_of_fallback(bool answered);
 
 /* How old a reading may be. What a timer's poll writes is read only if the service has failed by the next one. */
 long max_age_ms(const struct poll *poll);

@@ -21,7 +21,6 @@
 #include "polls.h"
 
 #define SSTAT_CACHE_US 250000	/* 22.05 polls once for each task */
-#define ORPHANS_CACHE_US 20000
 
 struct task {
 	pid_t pid;
@@ -30,9 +29,10 @@ struct task {
 	void *record;		/* NULL once Slurm has taken it */
 	bool exited, reaped;
 	bool asked, answered;	/* in this poll; when it was last asked */
-	long long read_us;	/* when the reaper last read it after its exit, or 0 */
+	bool has_last_reading;	/* one that the reaper took after its exit */
 	struct reading reading;
-	struct times reaped_times, shown;
+	struct times reaped_times;
+	struct bill bill;
 };
 
 static struct task *tasks;
@@ -141,9 +141,9 @@ static void notice_removals(const struct poll *poll)
 			listed++;
 		} else if (task->record) {
 			task->record = NULL;
-			if (task->reaped && has_times(task)) {
+			if (task->bill.known && has_times(task)) {
 				add_times(&used, times_of(&task->reading));
-				add_times(&shown, task->shown);
+				add_times(&shown, task->bill.shown);
 			} else {
 				shown_is_known = false;
 			}
@@ -152,11 +152,15 @@ static void notice_removals(const struct poll *poll)
 	slurm_list_iterator_destroy(walk);
 }
 
-/* Returns the task that Slurm has just reaped, if any. wait3 takes the eldest zombie, so the first try finds it. */
-static struct task *notice_exits(void)
+/*
+ * wait3 takes the eldest zombie, so the search for the reaped task ends at the next. With --wait-for-children, Slurm
+ * reaps many between two polls, and then their times cannot be told apart.
+ */
+static void notice_exits(void)
 {
 	struct times times = reaped_times();
 	struct epoll_event events[64];
+	struct task *first = NULL;
 	int ready;
 
 	while ((ready = epoll_wait(exits, events, 64, 0)) > 0)
@@ -164,20 +168,28 @@ static struct task *notice_exits(void)
 			tasks[events[ready].data.u64].exited = true;
 			close_pidfd(&tasks[events[ready].data.u64]);
 		}
-	for (struct task *task = tasks; task < tasks + count; task++)
-		if (task->record && !task->reaped && task->pidfd < 0 && kill(task->pid, 0) && errno == ESRCH) {
-			task->exited = task->reaped = true;
-			task->reaped_times = times;
-			return task;
+	for (struct task *task = tasks; task < tasks + count; task++) {
+		if (!task->record || task->reaped || task->pidfd >= 0)
+			continue;
+		if (!kill(task->pid, 0) || errno != ESRCH) {
+			if (first)
+				return;
+			continue;
 		}
-	return NULL;
+		task->exited = task->reaped = true;
+		task->reaped_times = times;
+		if (first)
+			first->reaped_times = task->reaped_times = (struct times){.user_us = INT64_MAX};
+		else
+			first = task;
+	}
 }
 
-/* An exited task's figures change only while it has orphans. */
-static bool needs_last_reading(const struct task *task, long long now_us)
+/* An exited task's figures change only while it has orphans, and are needed only once it has been reaped. */
+static bool needs_last_reading(const struct task *task)
 {
-	return task->exited && (!task->read_us || !task->answered ||
-				(task->reading.of[PROCESSES] && now_us - task->read_us > ORPHANS_CACHE_US));
+	return task->exited &&
+	       (!task->has_last_reading || (task->reaped && (!task->answered || task->reading.of[PROCESSES])));
 }
 
 static bool is_complete(const struct task *task)
@@ -205,7 +217,7 @@ static bool ask(long age_ms, struct reading *step)
 				page[i]->reading = readings[i];
 			else /* what it had used is still a lower bound */
 				page[i]->reading.of[COMPLETE] = 0;
-			page[i]->read_us = page[i]->exited && in_foreground() ? microseconds(CLOCK_MONOTONIC) : 0;
+			page[i]->has_last_reading = page[i]->exited && in_foreground();
 		}
 		age_ms = age_ms == ONLY_TASKS ? age_ms : 30000; /* the same reading serves the other pages */
 	}
@@ -216,16 +228,14 @@ static bool ask(long age_ms, struct reading *step)
 static struct times times_for(struct task *task, const struct reading *step)
 {
 	struct times own = times_of(&task->reading), all = used;
-	struct bill bill;
 
 	if (!task->reaped)
 		return own;
 	add_times(&all, own);
 	if (listed == 1 && step && shown_is_known && step->of[USER_US] != UNKNOWN)
 		all = times_of(step);
-	bill = make_bill(task->reaped_times, own, all.user_us - shown.user_us, all.system_us - shown.system_us);
-	task->shown = bill.shown;
-	return bill.for_record;
+	task->bill = make_bill(task->reaped_times, own, all.user_us - shown.user_us, all.system_us - shown.system_us);
+	return task->bill.for_record;
 }
 
 /* `step` is NULL if it was not read. `has_energy` marks the one record that stands for the node. */
@@ -236,10 +246,10 @@ static void write_task(int file, struct task *task, const struct reading *step, 
 
 	if (!load_record(file, task->record, &record))
 		return;
-	put_usage(&record, &task->reading, false);
+	put_usage(&record, &task->reading, live_level());
 	if (has_times(task))
 		set_times(&record, times_for(task, step));
-	if (energy_is_ours() && has_energy && step && energy_of(step, &energy))
+	if (energy_is_ours() && has_energy && energy_of(step, &energy))
 		put_energy(&record, &energy);
 	else if (energy_is_ours())
 		clear_energy(&record, has_energy);
@@ -251,29 +261,33 @@ void poll_tasks(const struct poll *poll, int file, bool with_stock)
 	long long now_us = microseconds(CLOCK_MONOTONIC);
 	bool reaping = in_foreground() && poll->profile, whole, asking = false, has_energy;
 	struct reading reading, *step = NULL;
-	struct task *reaped;
 
 	if (!poll->profile && sstat_us && now_us - sstat_us < SSTAT_CACHE_US)
 		return;
 	notice_removals(poll);
-	reaped = reaping ? notice_exits() : NULL;
+	if (reaping)
+		notice_exits();
 	has_energy = whole = !reaping || listed == 1;
 	for (struct task *task = tasks; task < tasks + count; task++)
-		asking |= task->asked = task->record && (whole || needs_last_reading(task, now_us));
+		asking |= task->asked = task->record && (whole || needs_last_reading(task));
 	if (asking && ask(whole ? max_age_ms(poll) : ONLY_TASKS, &reading))
 		step = &reading;
 
 	shared.energy = (struct energy){0};
 	/* Mean watts are not in a frame. The stock poll gets them from our energy plugin, and now has little to scan. */
-	if (reaping && step && energy_is_ours() && energy_of(step, &shared.energy))
+	if (reaping && whole && energy_is_ours() && energy_of(step, &shared.energy))
 		with_stock = true;
 	for (struct task *task = tasks; task < tasks + count; task++)
-		with_stock |= task->asked && !is_complete(task);
+		if (task->asked && !is_complete(task)) {
+			with_stock = true;
+			if (task->reaped)
+				tell_of_fallback(task->answered);
+		}
 	if ((with_stock &= asking))
 		poll_stock(poll);
 
 	for (struct task *task = tasks + count; task-- > tasks;)
-		if (task->record && (task->asked || task == reaped || (with_stock && task->exited))) {
+		if (task->record && (task->asked || task->reaped || (with_stock && task->exited && task->answered))) {
 			write_task(file, task, step, has_energy);
 			has_energy = false;
 		}
