@@ -1,12 +1,14 @@
 """The service's protocol as docs/protocol.md has it, spoken by a launcher that is not Slurm's plugin."""
 
 import re
+import signal
 from pathlib import Path
 
 import pytest
 
 from jobacct.bpf.registry import FOLDER
 from jobacct.collector.core.record import Request
+from tests.support.sensors import Powercap
 from tests.support.service import MockStep, ended_job, send
 from tests.support.stepd import fields_of, packet_of
 from tests.support.steps import near, wait_until
@@ -72,6 +74,18 @@ def test_refusals_name_their_cause(top, daemon):
         assert (reply["status"], reply["error"], bool(reply["message"])) == ("error", error, True)
     assert ask(daemon, "node") == [("version", "1"), ("status", "ok"), ("end", "")]
     step.remove()
+
+
+def test_the_node_s_energy_counts_from_each_start_of_the_service(daemon, tmp_path, monkeypatch):
+    monkeypatch.setenv("JOBACCT_SYSFS", str(tmp_path))
+    sensor = Powercap(tmp_path)
+    for joules in 500, 30:
+        daemon.start("--freq=600")
+        sensor.use(joules)
+        reply = dict(ask(daemon, "node"))
+        assert near(int(reply["energy.node_mj"]), joules * 1000, 0.001)
+        assert (int(reply["energy.node_watts"]) > 0, int(reply["energy.metered_ms"]) > 0) == (True, True)
+        daemon.stop(signal.SIGKILL)
 
 
 @pytest.mark.parametrize("restarted", [False, True])

@@ -283,7 +283,6 @@ def test_plugins_of_another_micro_release_survive_a_fuzz_of_replies_under_the_sa
     with mock.patch.dict(os.environ, CC=f"gcc -w {SANITIZERS}"):
         include = headers_of_another_micro_release(folder)
         subprocess.run([*JOBACCT, "gather-plugin", "--output", folder, "--include", include], check=True)
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     seeded, figures = random.Random(12), {"cpu.user_us": 1, "cpu.system_us": 1, "memory.peak_bytes": 777 * MIB}
     figures |= {"memory.current_bytes": 1, "io.read_bytes": 1, "io.write_bytes": 1, "processes.running": 0}
     figures |= {"complete": 1, "energy.mj": 5000, "energy.job_mj": 5000, "energy.node_mj": 9000, "energy.metered_ms": 9}
@@ -292,7 +291,9 @@ def test_plugins_of_another_micro_release_survive_a_fuzz_of_replies_under_the_sa
         running.daemons["n2"].stopped(),
         mock_service(folder, lambda request: mutated(sound_reply(request, figures), seeded)) as requests,
     ):
-        with mock.patch.dict(os.environ, LD_PRELOAD=runtime, ASAN_OPTIONS=f"detect_leaks=0:log_path={folder}/report"):
+        # Not preloaded: the sanitizer's malloc can deadlock a threaded program's child. The host's fuzz has the heap.
+        options = f"verify_asan_link_order=0:detect_leaks=0:log_path={folder}/report"
+        with mock.patch.dict(os.environ, ASAN_OPTIONS=options):
             slurm = use_our_plugins(f"jobacct_dir={folder}", folder=folder, JobAcctGatherFrequency=1)
         assert "libasan" in slurm.run("srun", "sh", "-c", "cat /proc/$PPID/maps").stdout
         script = "srun -O -n4 sh -c 'sleep $((3 * SLURM_PROCID))'"
