@@ -13,7 +13,7 @@ from benchmarks import accuracy, slowdown, slurm_plugins, supplies
 from benchmarks.peers import Jobacct, Runexec, require_guest
 from benchmarks.running import CHECKOUT, Failed, last_line, run, workplace
 from benchmarks.slurm_peer import Slurm
-from tests.support.slurm_service import built_plugins
+from tests.support.slurm_service import built_plugins, services
 
 MEASURES = ("guest-faults", "guest-srun", "guest-accuracy")
 
@@ -34,6 +34,13 @@ def boot(measures: Sequence[str], quick: bool) -> dict[str, Any]:
     return dict.fromkeys(measures, f"the guest ended with status {done.status}: {last_line(done.output)}") | results
 
 
+def _accuracy(quick: bool) -> list[accuracy.Column]:
+    slurms = [Slurm(plugin, interval) for plugin in ("linux", "cgroup") for interval in (None, 1)]
+    columns = accuracy.read_with([Jobacct(), Runexec(), *slurms], guest=True, quick=quick)
+    with services(spool=False) as running, running.plugin():
+        return columns + accuracy.read_with([Slurm("jobacct", None)], guest=True, quick=quick)
+
+
 def inside(measures: Sequence[str], quick: bool) -> None:
     require_guest("this")
     results: dict[str, Any] = {"kernel": os.uname().release}
@@ -45,8 +52,7 @@ def inside(measures: Sequence[str], quick: bool) -> None:
                 elif name == "guest-srun":
                     results[name] = dataclasses.asdict(slurm_plugins.measure_srun(quick))
                 else:
-                    slurms = [Slurm(plugin, interval) for plugin in ("linux", "cgroup") for interval in (None, 1)]
-                    results[name] = accuracy.read_with([Jobacct(), Runexec(), *slurms], guest=True, quick=quick)
+                    results[name] = _accuracy(quick)
         except Failed as error:
             results[name] = str(error)
         Path(os.environ["OUT"], "results").write_text(json.dumps(results))

@@ -8,26 +8,24 @@ from typing import ClassVar
 from benchmarks import supplies
 from benchmarks.figures import MIB
 from benchmarks.peers import Reading, Tool, require_guest
-from benchmarks.running import CHECKOUT, Failed, Finished, last_line, run
+from benchmarks.running import Failed, Finished, last_line, run
 from tests.support.slurm_cluster import Cluster
-
-_CONF = Path("/etc/slurm/slurm.conf")
-
-
-@functools.cache
-def _start_cluster() -> None:
-    """Its daemons end with the guest."""
-    require_guest("Slurm")
-    run([CHECKOUT / "scripts/provision/slurm", "--nodes", "127.0.0.1"])
+from tests.support.slurm_service import use_our_plugins
 
 
 @functools.lru_cache(maxsize=1)
 def _use(plugin: str) -> None:
-    _start_cluster()
-    _CONF.write_text(re.sub(r"jobacct_gather/\w+", f"jobacct_gather/{plugin}", _CONF.read_text()))
-    run(["scontrol", "reconfigure"])
+    """The cluster's daemons end with the guest."""
+    require_guest("Slurm")
+    if plugin == "jobacct":
+        use_our_plugins(PrologFlags=None)
+    else:
+        Cluster().configure(JobAcctGatherType=f"jobacct_gather/{plugin}")
     mapped = run(["srun", "sh", "-c", "cat /proc/$PPID/maps"]).output
-    if (loaded := set(re.findall(r"jobacct_gather_(\w+)\.so", mapped))) != {plugin}:
+    if (loaded := set(re.findall(r"jobacct_gather_(\w+)\.so", mapped))) != {
+        plugin,
+        *["cgroup"] * (plugin == "jobacct"),
+    }:
         raise Failed(f"slurmstepd loaded {loaded} in place of jobacct_gather/{plugin}")
 
 
@@ -56,7 +54,7 @@ class Slurm(Tool):
     def _run(self, command: list[str], folder: Path, limit: int | None) -> Finished:
         _use(self._plugin)
         memory = f"--mem={limit // MIB if limit else 1200}M"
-        options = ("--cpus-per-task=2", memory, "--output=job-%j", *self._options)
+        options = ("-wn1", "--cpus-per-task=2", memory, "--output=job-%j", *self._options)
         return run(["srun", *options, *command], folder, check=not limit)
 
     def _read(self, done: Finished, folder: Path, limit: int | None) -> Reading:

@@ -59,7 +59,7 @@ def measure_poll(quick: bool, folder: Path) -> Table:
 
 def measure_srun(quick: bool) -> Table:
     """In the guest."""
-    rounds, repeats = (2, 2) if quick else (9, 5)
+    rounds, repeats = (2, 2) if quick else (15, 5)
     table = Table(
         "`srun true`",
         "Wall time with jobacct_gather/cgroup and no jobacct, and with the service and all three plugins. Slurm is "

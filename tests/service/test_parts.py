@@ -72,6 +72,19 @@ def test_the_plugin_builds_without_a_warning(tmp_path, monkeypatch):
     assert b"slurm_spank_task_post_fork" in (tmp_path / "plugin.so").read_bytes()
 
 
+def test_the_gather_plugins_go_in_a_folder_that_everybody_can_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "gcc -Werror")
+    umask = os.umask(0o077)
+    try:
+        assert jobacct("gather-plugin", "--output", folder := tmp_path / "new/plugins") == (0, "", "")
+    finally:
+        os.umask(umask)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in [folder, *folder.iterdir()]}
+    assert modes == {"plugins": 0o755, "jobacct_gather_jobacct.so": 0o644, "acct_gather_energy_jobacct.so": 0o644}
+    status, _, error = jobacct("gather-plugin", "--output", folder / "jobacct_gather_jobacct.so")
+    assert (status, error.count("\n"), "cannot make the folder" in error) == (125, 1, True)
+
+
 @pytest.mark.parametrize(
     ("compiler", "cause"),
     [("no-such-cc", "install gcc"), ("false", "could not build"), ("true", "could not build"), ("'cc", "unset it")],

@@ -32,19 +32,19 @@ pytestmark = [pytest.mark.slurm, pytest.mark.timeout(2 * PATIENCE_S)]
 
 built_plugins()
 
-WATTS = 200
+WATTS, SYSFS = 200, Path("/tmp/gather-sysfs")
 COLUMNS = ("MaxRSS", "MaxRSSTask", "MaxRSSNode", "TotalCPU", "MaxDiskWrite", "TRESUsageInTot", "ConsumedEnergyRaw")
 
 
 @pytest.fixture(scope="module")
 def running():
-    sysfs = Path("/tmp/gather-sysfs")
-    with Powercap(sysfs).drawing(WATTS, 0.5), mock.patch.dict(os.environ, JOBACCT_SYSFS=str(sysfs)), services() as both:
+    with Powercap(SYSFS).drawing(WATTS, 0.5), mock.patch.dict(os.environ, JOBACCT_SYSFS=str(SYSFS)), services() as both:
         yield both
 
 
 @pytest.fixture
-def slurm(running):
+def slurm(running, monkeypatch):
+    monkeypatch.setenv("JOBACCT_SYSFS", str(SYSFS))  # for a service that the test restarts
     yield use_our_plugins()
     for log in Cluster.logs.glob("slurmd-*"):
         assert not re.search(r"error:.*jobacct|cannot be read|[Ss]egmentation|Sanitizer", log.read_text())
