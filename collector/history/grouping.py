@@ -74,6 +74,7 @@ class _Run:
         self._known = first  # the record that knows most of which run this is
         self._seen_until = end_of(first)
         self._over_at = math.inf
+        self._on_node: dict[tuple[str, str], list[StepRecord]] = defaultdict(list)  # by step and node
 
     @cached_property
     def _components(self) -> dict[tuple[str, str], str]:
@@ -86,11 +87,17 @@ class _Run:
                         found[listed.step.partition("+")[0], node] = listed.step
         return found
 
+    @cached_property
+    def listed(self) -> set[str]:
+        """The steps that Slurm has for it."""
+        return {step.step for step in self.first.allocation.steps} if self.first.allocation else set()
+
     def add(self, part: Stored) -> None:
         if self.job.allocation and (component := self._components.get((part.record.step, part.record.node))):
             part = part._replace(record=replace(part.record, step=component))
         record = part.record
         self.job.steps.setdefault(record.step, JobStep(record.step)).parts.append(part)
+        self._on_node[record.step, record.node].append(record)
         self._seen_until = max(self._seen_until, end_of(record))
         if self._known.attempt is None and record.attempt is not None:
             self._known = record
@@ -107,7 +114,7 @@ class _Run:
         if record.step in ("batch", "interactive") and is_scheduled(record):  # these have one node
             return False
         ranks = {task.task_id for task in record.tasks}
-        for other in (part.record for part in step.parts if part.record.node == record.node):
+        for other in self._on_node.get((record.step, record.node), ()):
             if not ranks or not other.tasks or ranks & {task.task_id for task in other.tasks}:
                 return False
         return any(start_of(record) <= end_of(part.record) + CLOCK_SLACK_S for part in reversed(step.parts))
@@ -128,8 +135,8 @@ def _nearest(record: StepRecord, allocated: list[_Run]) -> _Run | None:
     for run in allocated:
         distance, elsewhere = distance_s(start_of(record), run.first), record.node not in run.nodes
         if distance <= (0 if elsewhere else CLOCK_SLACK_S) and run.is_like(record) and run.has_room_for(record):
-            near.append((elsewhere, distance, run))
-    return min(near, key=lambda found: found[:2])[2] if near else None
+            near.append((elsewhere, distance, record.step not in run.listed, run))
+    return min(near, key=lambda found: found[:3])[3] if near else None
 
 
 def _latest(record: StepRecord, runs: list[_Run]) -> _Run | None:

@@ -106,6 +106,8 @@ class History:
                 member = member or job_label(run.identity)
         if member and not found:
             raise NoSuchJobError(f"job {job_id} has several members; name one, such as {member}")
+        while len(found) > 1 and not found[-1].steps and found[-2].total.state == "RESIZING":
+            found.pop()  # a step stays with the size at which it started
         runs = [run if step is None else run.only(step) for run in found if step is None or step in run.steps]
         # A user must not be able to hide one of root's records behind a later one of their own making.
         runs.sort(key=lambda run: not self._views[run.place].foreign)

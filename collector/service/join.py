@@ -81,6 +81,7 @@ class Joiner:
         self._waiting: dict[_Key, _Wait] = {}
         self._sacct: Sacct | None = None
         self._quiet_until, self._failures = 0.0, 0
+        self._most_jobs = MOST_JOBS_A_CALL
         self._problem_told = False
 
     def start(self) -> None:
@@ -162,7 +163,7 @@ class Joiner:
         batch, until = defaultdict[str, list[_Key]](list), time.monotonic() + self._period_s
         with self._lock:
             for key, wait in sorted(self._waiting.items(), key=lambda item: item[1].due):
-                if key.job in batch or (wait.due <= until and len(batch) < MOST_JOBS_A_CALL):
+                if key.job in batch or (wait.due <= until and len(batch) < self._most_jobs):
                     batch[key.job].append(key)
                     wait.pause = max(wait.pause, min(wait.pause * 2, _LONGEST_PAUSE))
                     wait.due = self._jittered(wait.pause)
@@ -177,18 +178,19 @@ class Joiner:
                     runs[record.uid, job].append(record)
         except UnavailableError as error:
             self._failures = min(self._failures + 1, _LONGEST_SILENCE)
+            self._most_jobs = max(len(batch) // 2, 1)  # one job may be the cause, as a huge array's last task can
             self._tell(error)
         else:
-            self._failures = 0
+            self._failures, self._most_jobs = 0, min(self._most_jobs * 2, MOST_JOBS_A_CALL)
             self._tell(None)
         finally:
             backed_off = self._jittered(min(2**self._failures, _LONGEST_SILENCE))
             self._quiet_until = max(backed_off, time.monotonic() + self._period_s)
-        kept: dict[tuple[str, float], bool] = {}  # by run, since several of a job's steps may wait here
+        kept: dict[str, bool] = {}  # by run, since several of a job's steps may wait here
         leading = {key.job for keys in batch.values() for key in keys if key.leads}
         for key in (key for keys in batch.values() for key in keys):
             its_runs = runs[key.uid, key.job]
-            if ended := {(run.job, start_of(run)): run for run in _ended_runs(key, its_runs)}:
+            if ended := {journal.step_name(run): run for run in _ended_runs(key, its_runs)}:
                 kept |= {name: self._keep(run, run.job in leading) for name, run in ended.items() if name not in kept}
                 if all(kept[name] for name in ended):
                     self._forget(key)
@@ -222,8 +224,19 @@ def _ended_runs(key: _Key, runs: list[StepRecord]) -> list[StepRecord]:
     for run in runs:
         if run.state in LIVE_STATES or distance_s(key.start_unix_s, run) <= CLOCK_SLACK_S:
             by_job.setdefault(run.job, []).append(run)
-    found = [ended for its_runs in by_job.values() if (ended := _run_of(key, its_runs))]
-    return found if len(found) == len(by_job) else []
+    found = [_with_later_sizes(first, runs) if (first := _run_of(key, near)) else [] for near in by_job.values()]
+    return [run for sizes in found for run in sizes] if all(found) else []
+
+
+def _with_later_sizes(first: StepRecord, runs: list[StepRecord]) -> list[StepRecord]:
+    """Slurm ends a job's row when it is resized, and goes on in a new one. Empty until the last is over."""
+    sizes = [first]
+    for run in runs[runs.index(first) + 1 :]:
+        if sizes[-1].state == "RESIZING" and run.job == first.job:
+            sizes.append(run)
+    now, last = time.time(), sizes[-1]
+    more_to_come = last.state == "RESIZING" and now < end_of(last) + CLOCK_SLACK_S
+    return sizes if not more_to_come and all(is_settled(run, now) for run in sizes) else []
 
 
 def _run_of(key: _Key, runs: list[StepRecord]) -> StepRecord | None:
@@ -232,4 +245,4 @@ def _run_of(key: _Key, runs: list[StepRecord]) -> StepRecord | None:
     if not (run := min(ended, key=partial(distance_s, key.start_unix_s), default=None)):
         return None
     slack_s = CLOCK_SLACK_S if len(ended) == len(runs) else 0  # or it may be of the run that has yet to end
-    return run if distance_s(key.start_unix_s, run) <= slack_s and is_settled(run, time.time()) else None
+    return run if distance_s(key.start_unix_s, run) <= slack_s else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import get_args
 
@@ -19,7 +20,7 @@ MOST_JOBS_A_CALL = 500
 _COLUMNS = (
     *("JobIDRaw", "JobID", "Cluster", "UID", "State", "ExitCode", "DerivedExitCode", "NodeList"),
     *("Submit", "Eligible", "Start", "End", "ElapsedRaw", "Suspended", "TimelimitRaw", "ReqTRES", "AllocTRES"),
-    *("JobName", "Account", "Partition", "QOS"),
+    *("TRESUsageInTot", "JobName", "Account", "Partition", "QOS"),
 )
 _LONGEST_NAME = 1024
 # Slurm may have a job's end before those of its steps, and in 22.05 before its partition. Some of those never come.
@@ -60,7 +61,7 @@ def _records(sacct: Sacct, jobs: Collection[str], columns: Sequence[str]) -> Ite
             wanted = job in jobs or cells["JobID"].partition("+")[0] in jobs  # an array's id selects all its tasks
             record = _allocation(cells) if wanted else None
         elif record and record.allocation and record.job == job:
-            record.allocation.steps.append(_step(step, cells))
+            record.allocation.steps.append(_step(step, cells, record))
     yield from [record] if record else ()
 
 
@@ -113,10 +114,21 @@ def _allocation(cells: _Cells) -> StepRecord | None:
     return record
 
 
-def _step(step: str, cells: _Cells) -> ListedStep:
-    state, name = _final_state(cells), cells["JobName"][:_LONGEST_NAME] or None
-    exit = _exit(cells["ExitCode"]) if state else Exit()
-    return ListedStep(step, name, cells["NodeList"] or None, state, exit, *_times(cells), _request(cells["AllocTRES"]))
+def _step(step: str, cells: _Cells, job: StepRecord) -> ListedStep:
+    name, nodes = cells["JobName"][:_LONGEST_NAME] or None, cells["NodeList"] or None
+    state, exit, request = _final_state(cells), _exit(cells["ExitCode"]), _request(cells["AllocTRES"])
+    listed = ListedStep(step, name, nodes, state, exit, *_times(cells), request)
+    lent = "=" not in cells["TRESUsageInTot"] and _may_be_lent(listed, job)
+    if not state or state == "RESIZING" or (lent and time.time() <= end_of(job) + _SETTLING_S):
+        listed.state, listed.exit, listed.end_unix_s, listed.elapsed_s = None, Exit(), None, None
+    return listed
+
+
+def _may_be_lent(step: ListedStep, job: StepRecord) -> bool:
+    """Until a step's own end reaches slurmdbd, it has no usage, and sacct shows it with its job's end and state."""
+    if step.step == "batch" and job.state == "COMPLETED":  # the script's end is what completed the job
+        return False
+    return (step.state, step.end_unix_s, step.exit) == (job.state, job.end_unix_s, Exit(code=0))
 
 
 def _final_state(cells: _Cells) -> State | None:

@@ -171,6 +171,22 @@ def test_without_slurmdbd_there_is_one_line_and_the_job_is_joined_later(sacct, s
     assert len(joined()) == 1
 
 
+def test_a_job_on_which_sacct_fails_holds_up_no_other(sacct, service):
+    sacct.has([row("1", T, Error="Query result exceeds size limit"), row("2", T), row("3", T)])
+    first = service(period_s=3600)
+    for job in "123":
+        first.step_ended(slurm_step(job, "batch", start=T))
+    stop(first)
+    second = service(period_s=3600)
+    second._marker.wait()
+    for _ in range(4):
+        second._quiet_until = 0
+        for key, wait in second._waiting.items():  # after a long pause all are due, here with job 1 last
+            wait.due = -int(key.job)
+        second._ask()
+    assert sorted(total.job for total in joined()) == ["2", "3"]
+
+
 def test_a_job_that_slurm_never_lists_is_given_up(sacct, service, state_dir, monkeypatch):
     monkeypatch.setattr(join, "_PATIENCE_S", 0)
     (joiner := service()).step_ended(slurm_step("1", "batch", start=T))
@@ -229,3 +245,36 @@ def test_doctor_s_errors_are_one_line(sacct, words):
     sacct.has("sacct: error: Problem talking to the database:\nConnection refused")
     status, out, err = jobacct("doctor", *words)
     assert (status, out, err.count("\n")) == (125, "", 1)
+
+
+@pytest.mark.parametrize(("state", "step"), [("TIMEOUT", "batch"), ("COMPLETED", "0"), ("FAILED", "extern")])
+def test_a_step_does_not_keep_the_state_that_sacct_lends_it_from_its_job(sacct, service, state_dir, state, step):
+    sacct.has([row("1", T, State=state), row(f"1.{step}", T, State=state, TRESUsageInTot="")])
+    (joiner := service()).step_ended(store(slurm_step("1", step, start=T, request=Request(nodes=1))))
+    wait_until(lambda: len(sacct.calls()) >= 2 or joined(), "two calls")
+    assert joined() == []
+    sacct.has([row("1", T, State=state), row(f"1.{step}", T, State="CANCELLED")])
+    await_rest(joiner, state_dir)
+    assert History().job("1").steps[step].record.state == "CANCELLED"
+
+
+def test_a_step_without_usage_has_its_state_where_it_cannot_be_lent_or_no_other_has_come(sacct):
+    bare, old = {"TRESUsageInTot": ""}, T - 3600
+    steps = [row("1.batch", T, **bare), row("1.0", T, End=T + 5, **bare), row("1.1", T, ExitCode="1:0", **bare)]
+    sacct.has([row("1", T), *steps, row("2", old, State="NODE_FAIL"), row("2.0", old, State="NODE_FAIL", **bare)])
+    states = [step.state for record in read("1", "2") for step in record.allocation.steps]
+    assert states == [*["COMPLETED"] * 3, "NODE_FAIL"]
+
+
+@pytest.mark.parametrize("first_s", [0, 1000])
+def test_a_resized_job_is_joined_to_its_end(sacct, service, state_dir, first_s):
+    start, cut = T - 3000, T - 3000 + first_s
+    resized = {"State": "RESIZING", "End": cut, "ElapsedRaw": first_s}
+    before = [row("1", start, NodeList="n[1-2]", **resized), row("1.batch", start, TRESUsageInTot="", **resized)]
+    sacct.has([*before, row("1", cut, **UNENDED)])
+    (joiner := service()).step_ended(store(slurm_step("1", "batch", start=start)))
+    wait_until(lambda: len(sacct.calls()) >= 2 or joined(), "two calls")
+    sacct.has([*before, row("1", cut, State="TIMEOUT"), row("1", T)])  # the last has reused the id
+    await_rest(joiner, state_dir)
+    assert sorted((total.state, total.node) for total in joined()) == [("RESIZING", "n1,n2"), ("TIMEOUT", "n1")]
+    assert History().job("1").steps["batch"].record.state == "COMPLETED"

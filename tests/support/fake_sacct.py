@@ -21,6 +21,8 @@ for row in rows if "--format" in options else ():
     job, label = (row[key].partition(".")[0] for key in ("JobIDRaw", "JobID"))
     ids = {job, label, label.replace("+", "_").partition("_")[0]}
     wanted = "--jobs" not in options or ids & set(options["--jobs"].split(","))
+    if wanted and "Error" in row:
+        sys.exit(row["Error"])
     if wanted and not ("--allocations" in options and "." in row["JobID"]):
         for name in options["--format"].split(","):
             value = row.get(name, "")
@@ -38,6 +40,8 @@ def row(job, start, **changes):
     cells |= {"AllocTRES": "cpu=1,mem=100M,node=1", "JobName": job.partition(".")[2] or "pipeline"}
     if "." not in job:
         cells |= {"UID": os.geteuid(), "Partition": "main", "TimelimitRaw": 10, "Suspended": "00:00:00"}
+    else:
+        cells["TRESUsageInTot"] = "cpu=00:00:08,energy=0"
     return cells | changes
 
 
