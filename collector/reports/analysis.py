@@ -73,6 +73,6 @@ def analyse(job: Job, details_of: Callable[[Stored], Details]) -> Analysis:
     slurm = ran_under_slurm(job)
     found = [finding for step in job.steps.values() for finding in findings.of_step(step.record, slurm)]
     found += findings.of_job(job.total, job.gaps)
-    found += findings.of_request(job.total, cores)
+    found += () if job.gaps else findings.of_request(job.total, cores)  # what is missing would look like waste
     found.sort(key=lambda finding: findings.LEVELS.index(finding.level))
     return Analysis(job, found, suggest(job, cores), commands, detailed)

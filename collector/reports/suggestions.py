@@ -37,8 +37,11 @@ def ran_under_slurm(job: Job) -> bool:
 def suggest(job: Job, cores: list[Segment]) -> list[Suggestion]:
     # Limits are hit by single steps; the nodes' sums add only what steps that ran together used.
     steps, nodes, slurm = [part.record for part in job.parts], list(job.nodes.values()), ran_under_slurm(job)
-    share = min(map(_enforced_share, steps))
+    # Without the plugin, only sacct knows what a step asked for, and only over all its nodes.
+    whole = [step.record for step in job.steps.values() if not step.gap and not step.parts[0].record.request.mem_bytes]
+    share = min(map(_enforced_share, steps + whole))
     memory_needs = [*(_memory(step, share) for step in steps), *(_memory_used(node, share) for node in nodes)]
+    memory_needs += _memory_after_unseen_kill(job)
     size, size_reason = max(memory_needs, key=lambda found: found[0])
     count, count_reason = _cpus_per_task(steps, nodes, cores) if slurm else _cpus_per_node(steps, nodes, cores)
     early = {"COMPLETED": "", "RUNNING": " so far", "SUSPENDED": " so far"}.get(
@@ -63,12 +66,26 @@ def _enforced_share(record: StepRecord) -> float:
 
 
 def _memory(record: StepRecord, share: float) -> tuple[float, str]:
-    limit = max(record.limits.mem_bytes or 0, record.request.mem_bytes or 0)
-    if record.state == "OUT_OF_MEMORY" or record.memory.oom_kills:
+    enforced = record.limits.mem_bytes or 0
+    limit = max(enforced, record.request.mem_bytes or round(enforced / share))
+    if _was_killed(record):
         return _memory_after_kill(record, limit, share)
     if limit and share_of_run(record.pressure.memory_some_s, record) >= 0.05:
         return 1.5 * limit, f"half as much again as the {format_bytes(limit)} in which it stalled"
     return _memory_used(record, share)
+
+
+def _was_killed(record: StepRecord) -> bool:
+    return record.state == "OUT_OF_MEMORY" or bool(record.memory.oom_kills)
+
+
+def _memory_after_unseen_kill(job: Job) -> list[tuple[float, str]]:
+    """One that only Slurm knows of: it was Slurm's own doing, or on a node that has no record."""
+    slurms = (job.total, *(step.record for step in (*job.steps.values(), *job.unrecorded)))
+    if not any(map(_was_killed, slurms)) or any(_was_killed(part.record) for part in job.parts):
+        return []
+    request = job.total.request
+    return [_memory_after_kill(StepRecord(), (request.mem_bytes or 0) // (request.nodes or 1), 1)]
 
 
 def _memory_after_kill(record: StepRecord, limit: int, share: float) -> tuple[float, str]:

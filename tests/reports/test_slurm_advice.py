@@ -8,7 +8,7 @@ import pytest
 from jobacct.collector.core.record import Container, Cpu, Limits, Memory, Oom, Request
 from jobacct.collector.core.units import parse_size
 from jobacct.collector.reports.summary import _oom
-from tests.support.history import MIB, jobacct, step, store, task
+from tests.support.history import MIB, allocation, jobacct, listed, step, store, task
 
 SCOPE = "/sys/fs/cgroup/system.slice/n1_slurmstepd.scope"
 JOB = f"{SCOPE}/job_1"
@@ -142,3 +142,19 @@ def test_time_advice_is_above_the_limit_that_ended_it(changes, advised):
     answer = report(slurms("0", state="TIMEOUT", **changes))
     assert answer["--time"] == advised
     assert answer["findings"]["timeout"].endswith("Raise --time.")
+
+
+@pytest.mark.parametrize("cause", [(JOB, 512), (None, None)])
+def test_without_the_plugin_the_advice_goes_by_the_request_in_sacct(cause):
+    asked = Request(mem_bytes=2048 * MIB, nodes=2)  # of which AllowedRAMSpace=50 allows half
+    store(allocation("1", listed("0", "n[1-2]", request=asked), start=START, node="n1,n2", request=asked))
+    other = slurms("0", node="n2", limits=Limits(512 * MIB), **ranks(1, first=1))
+    assert report(slurms("0", **killed(*cause, 512)), other)["--mem"] == "2G"
+
+
+@pytest.mark.parametrize(("job_state", "step_state"), [("OUT_OF_MEMORY", "CANCELLED"), ("FAILED", "OUT_OF_MEMORY")])
+@pytest.mark.parametrize(("asked", "advised"), [(2048 * MIB, "2G"), (None, None)])
+def test_a_kill_that_only_slurm_knows_of_counts(job_state, step_state, asked, advised):
+    its = {"node": "n1,n2", "state": job_state, "request": Request(mem_bytes=asked, nodes=2)}
+    store(allocation("1", listed("batch"), listed("0", "n2", state=step_state), start=START, **its))
+    assert report(slurms(peak_mib=5))["--mem"] == advised
