@@ -16,8 +16,8 @@ ALLOCATION = "_job"
 
 
 def is_scheduled(record: StepRecord) -> bool:
-    """Whether it is of a Slurm job, whose request and name cannot be told from its cgroup and its command."""
-    return bool(record.cluster or record.allocation or is_slurms(record))
+    """Whether it is Slurm's own step or job, whose request and name cannot be told from its cgroup and command."""
+    return bool(record.allocation or is_slurms(record))
 
 
 def job_label(record: StepRecord) -> str:

@@ -62,6 +62,7 @@ def make_request(
             job=check_id(environment["SLURM_JOB_ID"], "job"),
             step=step_id or (str(slurm_step) if in_srun else "batch"),
             node=environment.get("SLURMD_NODENAME"),
+            identity=[("cluster", environment.get("SLURM_CLUSTER_NAME") or None)],
             instance=f"{first_rank}-{os.getpid()}-{os.urandom(2).hex()}",
         )
     else:

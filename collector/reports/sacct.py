@@ -111,7 +111,7 @@ def _time_limit(line: AcctRow, raw: bool) -> str:
         return ""
     if seconds := line.request.time_s if line.scheduled else line.limits.time_s:
         return str(math.ceil(seconds / 60)) if raw else format_duration(seconds)
-    return (line.allocation and line.allocation.time_limit) or ("" if line.scheduled else "UNLIMITED")
+    return (line.allocation and line.allocation.time_limit) or ("" if line.scheduled or line.cluster else "UNLIMITED")
 
 
 def _memory_request(record: StepRecord, options: FormatOptions) -> str:

@@ -6,12 +6,14 @@ import time
 
 import pytest
 
+from jobacct.collector.config import Settings
 from jobacct.collector.core.record import Exit, Limits, Request
 from jobacct.collector.history import journal, sender
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.journal import Policy
 from jobacct.collector.history.reader import History
 from jobacct.collector.history.writer import store_final
+from jobacct.collector.launch.request import make_request
 from tests.support.history import HOSTILE, MIB, allocation, jobacct, listed, slurm_step, step, store
 
 T = int(time.time()) - 10_000
@@ -225,3 +227,24 @@ def test_slurm_s_names_stay_text():
     for command in ("acct", "-j1", "-oALL"), ("acct", "-j1", "-PoALL"), ("report", "1"):
         status, out, _ = jobacct(*command)
         assert (status, all(line.isprintable() for line in out.split("\n"))) == (0, True)
+
+
+def test_a_step_that_starts_as_its_job_is_resized_goes_to_the_part_that_lists_it():
+    keep(slurm_step("1", "batch", start=T), slurm_step("1", "0", start=T + 30.5))
+    keep(allocation("1", listed("batch"), start=T, state="RESIZING"), allocation("1", listed("0"), start=T + 30))
+    assert runs() == [["batch@n1"], ["0@n1"]]
+
+
+def test_usage_that_lacks_a_node_is_not_called_waste():
+    keep(slurm_step("1", "0", start=T, elapsed_s=30, cpu_s=30, peak_mib=900))
+    request = Request(cpus=4, mem_bytes=4096 * MIB, nodes=4)
+    keep(allocation("1", listed("0", "n[1-4]"), start=T, node="n1,n2,n3,n4", request=request))
+    assert findings("1") == ["missing", "incomplete"]
+
+
+@pytest.mark.parametrize(("options", "limit"), [({}, ""), ({"job": "1"}, "UNLIMITED")])
+def test_a_run_inside_a_slurm_job_does_not_know_its_time_limit(options, limit):
+    environment = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_CLUSTER_NAME": "east"}
+    plan = make_request(["work"], Settings(), environment, **options).plan
+    keep(step("1", limits=Limits(cpus=2), **dict(plan.identity)))
+    assert acct("JobName,Timelimit,AllocCPUS,CPUEff", "-X") == [f"work|{limit}|2|40.0%"]
