@@ -12,7 +12,10 @@ from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.hostlist import parse_nodes
 from jobacct.collector.core.identity import job_label
+from jobacct.collector.core.nesting import is_slurms
 from jobacct.collector.core.text import clipped
+from jobacct.collector.history.database import Selection
+from jobacct.collector.history.reader import History
 from jobacct.collector.history.sender import Sender
 from jobacct.collector.history.writer import HistoryWriter
 from jobacct.collector.reports.sacct_times import parse_time
@@ -30,13 +33,12 @@ def check_slurm(args: argparse.Namespace, settings: Settings) -> int:
         raise InputError("--starttime is after --endtime, which by default is five minutes ago; give both")
     if args.mend and os.geteuid():
         raise UnavailableError("--mend writes in the history that root keeps", "use sudo")
-    # Without a spool folder the history is this node's, and could not have the steps of others.
-    nodelist = args.nodelist or (None if settings.spool else os.uname().nodename.partition(".")[0])
-    nodes = set(parse_nodes(nodelist)) if nodelist else None
     sacct, policy = Sacct(settings), policy_of(settings)
     sender = Sender(policy, warn) if args.mend and policy.spool else None
     checked, mended, lacking = 0, 0, list[dict[str, object]]()
     with open_history(args, None if os.geteuid() == 0 else [str(os.geteuid())]) as history:
+        nodelist = args.nodelist or (None if settings.spool else _own_names(history, since, until))
+        nodes = set(parse_nodes(nodelist)) if nodelist else None
         for found in audit(sacct, history, since, until, nodes):
             checked += 1
             if args.mend and not found.joined:
@@ -57,6 +59,13 @@ def check_slurm(args: argparse.Namespace, settings: Settings) -> int:
             if not all(job["joined"] for job in lacking):
                 print("-> as root, add --mend to store Slurm's account of the jobs that are not joined")
     return 1 if lacking else 0
+
+
+def _own_names(history: History, since: float, until: float) -> str:
+    """Without a spool folder the history is this node's. Slurm's name for it need not be the host's."""
+    parts = (part for job in history.jobs(Selection(None, since, until)) for part in job.parts)
+    names = {part.record.node for part in parts if not part.place.keeper and is_slurms(part.record)}
+    return ",".join(sorted(names)) or os.uname().nodename.partition(".")[0]
 
 
 def _lines(found: Audited) -> Iterator[str]:

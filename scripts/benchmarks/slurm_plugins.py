@@ -31,7 +31,8 @@ def measure_poll(quick: bool, folder: Path) -> Table:
         top, built = stack.enter_context(own_slice()), build_all(folder, "-O2")
         daemon = Daemon(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")), "--slice", top, "--freq=600")
         stack.callback(daemon.start().stop)
-        ours = Stepd(built, top, daemon.folder, workload("idle", count))
+        assert daemon.process
+        service_pid, ours = daemon.process.pid, Stepd(built, top, daemon.folder, workload("idle", count))
         stack.callback(ours.finish)
         ours.hear()
         members = ours.step.user / "task_0/cgroup.procs"
@@ -40,12 +41,12 @@ def measure_poll(quick: bool, folder: Path) -> Table:
 
         def with_service(sstat: bool) -> float:
             time.sleep(_SSTAT_CACHE_S)
-            before = cpu_s_of(daemon.process.pid)
+            before = cpu_s_of(service_pid)
             poll = ours.sstat() if sstat else ours.tick()
             time.sleep(_SETTLE_S)
             if poll.scans != 1 or (sstat and poll.record.tres(VMEM).input.total != virtual):
                 raise Failed("the figures were not the service's, or not of every process")
-            return float(poll.cpu_s + cpu_s_of(daemon.process.pid) - before)
+            return float(poll.cpu_s + cpu_s_of(service_pid) - before)
 
         contenders = {"sstat's": lambda: with_service(True), "the timer's": lambda: with_service(False)}
         played = Rounds().play(contenders | {"stock": lambda: float(stock.ask().split()[0])}, rounds)

@@ -235,6 +235,7 @@ def test_doctor_lists_what_the_history_lacks_and_mends_what_it_can(sacct):
         *("1 not joined", "1.0 no record from n2,n3", "2_1 not joined"),
         "Jobs in sacct that ended on n[1-3] in this time: 2; 2 lacking here",
     ]
+    assert "ended on n1 in this time: 2; 2 lacking" in jobacct("doctor", "--slurm").out
     status, out, _ = jobacct("doctor", "--slurm", "-Nn1,n3", "--mend", "--json")
     assert (status, [(job["id"], job["missing"]) for job in json.loads(out)]) == (1, [("1", {"0": ["n3"]})])
     assert (jobacct("doctor", "--slurm", "-Nn1").status, len(joined())) == (0, 2)

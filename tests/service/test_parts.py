@@ -74,9 +74,9 @@ def test_the_plugin_builds_without_a_warning(tmp_path, monkeypatch):
 
 def test_the_gather_plugins_go_in_a_folder_that_everybody_can_read(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "gcc -Werror")
-    umask = os.umask(0o077)
+    umask, folder = os.umask(0o077), tmp_path / "new/plugins"
     try:
-        assert jobacct("gather-plugin", "--output", folder := tmp_path / "new/plugins") == (0, "", "")
+        assert jobacct("gather-plugin", "--output", folder) == (0, "", "")
     finally:
         os.umask(umask)
     modes = {path.name: path.stat().st_mode & 0o777 for path in [folder, *folder.iterdir()]}
