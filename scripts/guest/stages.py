@@ -61,7 +61,7 @@ def _command(stage: str, full: bool, out: Path) -> list[str]:
         vm += ["--mem=3072", "--timeout=5400"] if full else ["--mem=3072"]
         if version:
             vm.append(f"--slurm={version}")
-        return [*vm, *tests, "--slurm", *(["--full"] if full else [])]
+        return [*vm, "--timeout=3600", *tests, "--slurm", "--full"] if full else [*vm, *tests, "--slurm"]
     if version:
         vm.append(f"--kernel={version}")
     return [*vm, "--headers", "--timeout=5400", *tests, "--full"] if full else [*vm, *tests]
