@@ -199,7 +199,7 @@ class Service:
             if is_query:
                 replies.refuse(connection, "unknown-step", str(error))
             raise error
-        self.counts["messages"] += not is_query
+        self.counts["messages"] += isinstance(request, messages.Message) and request.event != "prepare"
         if request.cgroup_id not in self.steps:
             self.tree.catch_up(site)
         if not (step := self.steps.get(request.cgroup_id)) and is_query:

@@ -48,7 +48,7 @@ def identity_of(record: StepRecord) -> tuple[tuple[str, Any], ...]:
 
 
 class Message(NamedTuple):
-    event: str  # "start" or "end"
+    event: str  # "prepare", "start" or "end"
     cgroup: str
     cgroup_id: int
     sent_unix_s: float
@@ -81,7 +81,7 @@ def parse(data: bytes) -> Message | StepQuery | NodeQuery:
         raise VersionError(f"a message is not of version {VERSION}", "rebuild the plugins with this release of jobacct")
     try:
         match fields["event"]:
-            case "start" | "end":
+            case "prepare" | "start" | "end":
                 return _message(fields, pairs)
             case "read":
                 return _step_query(fields, pairs)

@@ -101,6 +101,7 @@ class SlurmStep:
         self._appeared_unix_s = round(time.time(), 6)
         self._worker, self._pause_s = Worker("step", self._faulted), _FIRST_PAUSE_S
         self._step: RunningStep | None = None
+        self._prepared: RunningStep | None = None  # for a start that has yet to come
         self.announced = bool(previous and previous.announced)
         self._over = False
 
@@ -116,12 +117,13 @@ class SlurmStep:
         self._worker.submit(self._look, _PLUGIN_S if expect_plugin and not self._step else 0)
 
     def hear(self, call: Call) -> None:
-        self.announced = True
+        self.announced |= call.message.event != "prepare"
+        handler = {"prepare": self._prepare, "start": self._start, "end": self._end}[call.message.event]
 
         def handle() -> None:
             with call.connection:  # with no answer, the plugin goes on at once, and at an end leaves its copy
                 if not self._over:
-                    self._start(call) if call.message.event == "start" else self._end(call)
+                    handler(call)
 
         self._worker.submit(handle)
 
@@ -198,6 +200,16 @@ class SlurmStep:
 
     # Beginning
 
+    def _prepare(self, call: Call) -> None:
+        if not self._step and not self._prepared:
+            self._prepared = self._open(call.message.facts, held=True)
+        call.answer()
+
+    def _drop_prepared(self) -> None:
+        prepared, self._prepared = self._prepared, None
+        if prepared:
+            prepared.finish()
+
     def _start(self, call: Call) -> None:
         if not self._cgroup.populated() and self.site.step != "extern":
             return
@@ -256,6 +268,16 @@ class SlurmStep:
         if self._step:
             self._step.begin(tasks)
             return self._step
+        if earlier or not held:
+            self._drop_prepared()
+        step, self._prepared = self._prepared or self._open(facts, held, earlier), None
+        step.write_down(announced=self.announced)
+        self._step, self.job.facts = step, self.job.facts or facts
+        step.begin(tasks, facts.start_unix_s, limits_of((self.site.path, self.site.job_folder), facts))
+        self._context.began(self)
+        return step
+
+    def _open(self, facts: Facts, held: bool, earlier: StepRecord | None = None) -> RunningStep:
         site, settings, first = self.site, self._context.settings, self.job.facts or facts
         plan = Plan(
             settings,
@@ -266,12 +288,10 @@ class SlurmStep:
             site.node,
             instance=f"{recovery.INSTANCE}-{self.id}",
             keep_argv=settings.store_argv,
-            start_unix_s=facts.start_unix_s,
             held=held,
             ticked=True,
             ring_bytes=_RING_BYTES,
             borrowed=site.path,
-            limits=limits_of((site.path, site.job_folder), facts),
             identity=facts.identity,
             earlier=earlier,
             sender=self._context.sender,
@@ -280,10 +300,6 @@ class SlurmStep:
         if step.container.id != self.id:
             step.finish()
             raise InputError("its cgroup was replaced by another")
-        step.write_down(announced=self.announced)
-        self._step, self.job.facts = step, first
-        step.begin(tasks)
-        self._context.began(self)
         return step
 
     # The end
@@ -305,6 +321,7 @@ class SlurmStep:
 
     def _retire(self) -> None:
         self._over = True
+        self._drop_prepared()
         self._worker.cancel(self._look)
         self._worker.cancel(self._sample)
         self._context.ended(self)

@@ -33,7 +33,7 @@ class Measurement:
         self.node = plan.node or os.uname().nodename
         self.container = Container(cgroups.cgroup.id, cgroups.cgroup.path) if cgroups.cgroup else Container()
         self.tasks: list[Task] = []
-        self.limits = plan.limits or Limits()
+        self.limits = Limits()
         self.oom: Oom | None = None
         self.collector_kills: int | None = None
         self.verdict: State | None = None  # set when jobacct ends the step
@@ -85,10 +85,10 @@ class Measurement:
     def suspended(self) -> bool:
         return self._suspended_since is not None
 
-    def begin(self) -> None:
+    def begin(self, start_unix_s: float | None) -> None:
         """Start the clock. `announce` follows once the first tasks are in place."""
         now, cgroup = time.time(), self.cgroups.cgroup
-        self.start_unix_s = self.plan.start_unix_s or round(now, 6)
+        self.start_unix_s = start_unix_s or round(now, 6)
         self.table.origin_s = self._start_s = now_s() - max(now - self.start_unix_s, 0)
         if earlier := self.plan.earlier:  # no step starts a process in every microsecond
             self.table.resume(round(self.elapsed_s() * 1e6), earlier.commands)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.observer import Observer
-from jobacct.collector.core.record import Limits, StepRecord
+from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.journal import Policy
 
 if TYPE_CHECKING:
@@ -32,12 +32,10 @@ class Plan(NamedTuple):
     contained: bool = True  # False: make no cgroup, move nothing, and follow tasks by ancestry
     owns_process: bool = False  # all of this process's CPU time is the cost of this step
     keep_argv: bool = True
-    start_unix_s: float | None = None  # for a step that began before we did
     held: bool = False  # what a borrowed cgroup holds is waiting before exec, so nothing has been missed
     ticked: bool = False  # one of a service's many: sampled on its ticks, metered by its meter, and enforcing nothing
     ring_bytes: int = 2 << 20
     borrowed: str | None = None  # somebody else's cgroup, which is only read
-    limits: Limits | None = None  # what somebody else enforces there
     identity: Sequence[tuple[str, object]] = ()  # what the scheduler said of the job: fields of the record, by name
     earlier: StepRecord | None = None  # the last that a previous collector knew of the step
     sender: "Sender | None" = None  # one that outlasts the step

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jobacct.collector.core.ending import Exits, conclude
 from jobacct.collector.core.errors import JobacctError, describe_fault
 from jobacct.collector.core.figures import Figures
-from jobacct.collector.core.record import Container, Exit, Oom, StepRecord, Usage
+from jobacct.collector.core.record import Container, Exit, Limits, Oom, StepRecord, Usage
 from jobacct.collector.history.writer import HistoryWriter
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.step.control_server import Answer
@@ -139,24 +139,30 @@ class RunningStep:
         return self._step.elapsed_s()
 
     @contextlib.contextmanager
-    def _beginning(self) -> Iterator[None]:
+    def _beginning(self, start_unix_s: float | None = None) -> Iterator[None]:
         """The first tasks are placed inside this, so that the first checkpoint names them."""
         step = self._step
         with self._changing():
             first = not step.begun
             try:
                 if first:
-                    step.begin()
+                    step.begin(start_unix_s)
                     self._registration.begin(step.node, step.start_unix_s)
                 yield
             finally:
                 if first:
                     self.latest = step.announce()
 
-    def begin(self, found: Iterable[FoundTask] = ()) -> None:
-        """Start the clock, if it stands, with those of these tasks of a borrowed cgroup that are new."""
+    def begin(
+        self, found: Iterable[FoundTask] = (), start_unix_s: float | None = None, limits: Limits | None = None
+    ) -> None:
+        """Start the clock, if it stands, with those of these tasks of a borrowed cgroup that are new.
+
+        `start_unix_s` is for a step that began before we did, and `limits` are what somebody else enforces there.
+        """
         with self._changing():
-            self._tasks.add_found(found, self._beginning())
+            self._step.limits = limits or self._step.limits
+            self._tasks.add_found(found, self._beginning(start_unix_s))
 
     def add_task(self, pid: int, rank: int, node_id: int, with_offspring: bool = False) -> None:
         with self._changing():

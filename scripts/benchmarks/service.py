@@ -35,7 +35,9 @@ def _measure(args: argparse.Namespace, top: Path, daemon: Daemon) -> dict[str, f
     assert daemon.process
     pid, steps, starts, ends = daemon.process.pid, [], [], []
     for job in range(1, args.steps + 1):
-        steps.append(MockStep(top, job).fork(0, ["/bin/cat"]))
+        steps.append(MockStep(top, job))
+        steps[-1].tell(daemon, "prepare", wait=False)
+        steps[-1].fork(0, ["/bin/cat"])
         starts.append(_wait_ms(steps[-1], daemon, "start"))
         steps[-1].release()
     time.sleep(args.freq + 2)  # the first tick finds that every step has run

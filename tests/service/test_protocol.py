@@ -104,6 +104,30 @@ def test_the_record_has_what_the_launcher_said_of_the_job(top, daemon, restarted
     assert (record.request, record.qos) == (Request(2, 500 * MIB, nodes=3), None)
 
 
+@pytest.mark.parametrize("then", ["start", "failure", "restart", "nothing"])
+def test_a_step_that_was_prepared_is_recorded_like_any_other_and_leaves_nothing(top, daemon, state_dir, then):
+    daemon.start()
+    step = MockStep(top, 1)
+    assert b"status=ok" in step.tell(daemon, "prepare")
+    if then == "nothing":
+        step.remove()
+    elif then == "failure":
+        assert b"status=ok" in send(daemon, step.message("end") + b"launched=0\0")
+        assert ended_job(state_dir, 1).total.state == "FAILED"
+        step.remove()
+    else:
+        if then == "restart":
+            daemon.stop(signal.SIGKILL)
+            daemon.start()
+        step.fork(0, workload("spike", 30)).fork(1, workload("orphans", 3, 1)).start(daemon).end(daemon)
+        record = ended_job(state_dir, 1).total
+        assert (record.quality.complete, record.start_unix_s, record.limits.cpus) == (True, step.start_us / 1e6, 2)
+        assert (record.processes.count, [task.processes.count for task in record.tasks]) == (6, [1, 5])
+        assert near(record.tasks[0].memory.peak_bytes, 30 * MIB, 0.03)
+    wait_until(lambda: not list((state_dir / "run/live").iterdir()))
+    assert daemon.metric("jobacct_service_faults_total") == 0
+
+
 def test_a_step_that_was_reached_late_has_no_zero_for_what_was_not_seen(top, daemon):
     daemon.start()
     step = MockStep(top, 1).fork(0, workload("hold"))

@@ -74,6 +74,14 @@ static void leave_counters(struct announcement *step)
 		rename(draft, path);
 }
 
+void announce_launch(struct announcement *step)
+{
+	struct request request;
+
+	if (compose(&request, step, "prepare", true))
+		tell(&request, FOR_NOTICE);
+}
+
 void announce_start(struct announcement *step)
 {
 	struct request request;

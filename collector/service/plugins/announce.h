@@ -18,6 +18,8 @@ struct announcement {
 	} tasks[MOST_TASKS];
 };
 
+/* Does not wait: the service gets ready while Slurm does. */
+void announce_launch(struct announcement *step);
 void announce_start(struct announcement *step);
 /* With no start before it, this says that the tasks could not be launched. */
 void announce_end(struct announcement *step);

@@ -244,7 +244,7 @@ static bool exchange(struct request *request, enum share share, struct wanted *w
 
 	if (!close_request(request))
 		return false;
-	if (most_us >= 1000 || share >= FOR_START) /* a start or an end is worth telling even with no wait */
+	if (most_us >= 1000 || (share != FOR_TASKS && share != FOR_READING)) /* news is worth telling with no wait */
 		service.fd = send_to_service(request);
 	free(request->data);
 	if (service.fd < 0) {

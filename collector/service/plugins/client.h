@@ -55,7 +55,7 @@ struct request {
 };
 
 /* The part of the step's remaining patience that a request may use, in sixths. */
-enum share { FOR_TASKS = 2, FOR_READING = 3, FOR_START = 4, FOR_END = 6 };
+enum share { FOR_NOTICE = 0, FOR_TASKS = 2, FOR_READING = 3, FOR_START = 4, FOR_END = 6 };
 
 #define FIELD(request, format, ...) fprintf((request)->out, format "%c", __VA_ARGS__, 0)
 

@@ -3,7 +3,7 @@
  * The SPANK plugin: tells the node service whose step is about to run, and how its tasks ended.
  *
  * Slurm holds every task before exec until the last task_post_fork has returned, and keeps the step's cgroups until
- * exit has. So two messages a step are enough, however many tasks it has. Every hook returns 0.
+ * exit has. So a start and an end are enough, however many tasks it has. Every hook returns 0.
  *
  * With SlurmdParameters=contain_spank, the task hooks run in clones that share our memory and have other pids.
  */
@@ -95,7 +95,7 @@ static void describe(struct request *request, bool with_arguments)
 		room -= FIELD(request, "arg=%s", argv[i]);
 }
 
-EXPORT int slurm_spank_init(spank_t handle __attribute__((unused)), int argc, char **argv)
+EXPORT int slurm_spank_init(spank_t handle, int argc, char **argv)
 {
 	if (spank_context() != S_CTX_REMOTE)
 		return 0;
@@ -106,7 +106,9 @@ EXPORT int slurm_spank_init(spank_t handle __attribute__((unused)), int argc, ch
 	shared.has_spank = true;
 	step.describe = describe;
 	stepd = getpid();
-	find_step();
+	spank = handle;
+	if (find_step())
+		announce_launch(&step);
 	return 0;
 }
 
