@@ -61,6 +61,7 @@ def test_each_record_supersedes_those_that_know_less():
 def test_every_number_of_a_section_is_declared_with_the_unit_in_its_name():
     sections = [field for field in fields(StepRecord) if is_dataclass(field.type)]
     numbers = {f"{s.name}.{f.name}" for s in sections for f in fields(s.type) if f.type in (int | None, float | None)}
-    assert numbers - FIGURES.keys() == {"exit.code", "exit.signal", "container.id", "energy.coverage"}
+    asked = {f"request.{name}" for name in ("cpus", "mem_bytes", "time_s", "nodes", "gpus")}  # the scheduler's word
+    assert numbers - FIGURES.keys() == {"exit.code", "exit.signal", "container.id", "energy.coverage", *asked}
     for key, figure in FIGURES.items():
         assert figure.unit == "count" or key.endswith("_s" if figure.unit == "seconds" else figure.unit)

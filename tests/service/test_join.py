@@ -17,8 +17,14 @@ from tests.support.fake_sacct import fake_sacct, row  # noqa: F401
 from tests.support.history import HOSTILE, MIB, jobacct, running, slurm_step, store
 from tests.support.steps import wait_until
 
-T = int(time.time()) - 400
+T = 0  # when the jobs start
 UNENDED = {"State": "RUNNING", "End": "Unknown"}
+
+
+@pytest.fixture(autouse=True)
+def lately(monkeypatch):
+    """For each test, since the join gives up waiting for a job's steps ten minutes after its end."""
+    monkeypatch.setitem(globals(), "T", int(time.time()) - 400)
 
 
 @pytest.fixture
@@ -132,18 +138,18 @@ def test_few_nodes_of_a_wide_job_ask():
 @pytest.mark.parametrize(
     "early",
     [
-        [],
-        [row("1", T, **UNENDED)],
-        [row("1", T), row("1.batch", T, **UNENDED)],
-        [row("1", T, Partition="")],
-        [row("1", T - 60, State="REQUEUED"), row("1", T, Start="Unknown", State="PENDING", End="Unknown")],
-        [row("1", T - 150 * 86400)],
-        [row("1", T, UID=os.geteuid() + 1)],
+        lambda: [],
+        lambda: [row("1", T, **UNENDED)],
+        lambda: [row("1", T), row("1.batch", T, **UNENDED)],
+        lambda: [row("1", T, Partition="")],
+        lambda: [row("1", T - 60, State="REQUEUED"), row("1", T, Start="Unknown", State="PENDING", End="Unknown")],
+        lambda: [row("1", T - 150 * 86400)],
+        lambda: [row("1", T, UID=os.geteuid() + 1)],
     ],
     ids=["absent", "running", "step running", "half written", "requeued", "reused id", "another user's"],
 )
 def test_it_waits_for_the_whole_account_of_this_very_run(sacct, service, state_dir, early):
-    sacct.has(early)
+    sacct.has(early())
     (joiner := service()).step_ended(store(slurm_step("1", "batch", start=T)))
     wait_until(lambda: len(sacct.calls()) >= 2, "two calls")
     assert joined() == []

@@ -233,8 +233,7 @@ class InProcess:
         return self._followed.record
 
     def read(self):
-        self._followed.refresh()
-        return self.record
+        return self._followed._step.read()
 
     def tell(self, event):
         ours, theirs = socket.socketpair()
