@@ -280,7 +280,13 @@ def test_a_request_is_slurm_s_and_not_the_cgroup_s_also_where_hooks_run_in_clone
 @pytest.mark.full
 def test_plugins_of_another_micro_release_survive_a_fuzz_of_replies_under_the_sanitizers(running):
     (folder := Path("/tmp/fuzzed")).mkdir()
-    with mock.patch.dict(os.environ, CC=f"gcc -w {SANITIZERS}"):
+    # Not preloaded, since the sanitizer's malloc can deadlock a threaded program's child: the host's fuzz has the heap.
+    # Its options are compiled in, since slurmstepd writes its title over /proc/self/environ.
+    (options := folder / "options.c").write_text(
+        '__attribute__((visibility("default"))) const char *__asan_default_options(void)'
+        f'{{ return "verify_asan_link_order=0:detect_leaks=0:log_path={folder}/report"; }}'
+    )
+    with mock.patch.dict(os.environ, CC=f"gcc -w {SANITIZERS} {options}"):
         include = headers_of_another_micro_release(folder)
         subprocess.run([*JOBACCT, "gather-plugin", "--output", folder, "--include", include], check=True)
     seeded, figures = random.Random(12), {"cpu.user_us": 1, "cpu.system_us": 1, "memory.peak_bytes": 777 * MIB}
@@ -291,10 +297,7 @@ def test_plugins_of_another_micro_release_survive_a_fuzz_of_replies_under_the_sa
         running.daemons["n2"].stopped(),
         mock_service(folder, lambda request: mutated(sound_reply(request, figures), seeded)) as requests,
     ):
-        # Not preloaded: the sanitizer's malloc can deadlock a threaded program's child. The host's fuzz has the heap.
-        options = f"verify_asan_link_order=0:detect_leaks=0:log_path={folder}/report"
-        with mock.patch.dict(os.environ, ASAN_OPTIONS=options):
-            slurm = use_our_plugins(f"jobacct_dir={folder}", folder=folder, JobAcctGatherFrequency=1)
+        slurm = use_our_plugins(f"jobacct_dir={folder}", folder=folder, JobAcctGatherFrequency=1)
         assert "libasan" in slurm.run("srun", "sh", "-c", "cat /proc/$PPID/maps").stdout
         script = "srun -O -n4 sh -c 'sleep $((3 * SLURM_PROCID))'"
         jobs = [running.sbatch(script, "-n1", "--mem=600M") for _ in range(8)]
