@@ -9,7 +9,7 @@ import pytest
 from jobacct.bpf.registry import FOLDER
 from jobacct.collector.core.record import Request
 from tests.support.sensors import Powercap
-from tests.support.service import MockStep, ended_job, send
+from tests.support.service import MockStep, ended_job, leave, send
 from tests.support.stepd import fields_of, packet_of
 from tests.support.steps import near, wait_until
 from tests.support.workloads import MIB, workload
@@ -46,7 +46,9 @@ def test_a_reading_has_the_step_and_the_tasks_that_were_asked_for_in_documented_
     documented = re.findall(r"`([\w.]+)[`=]", (Path(__file__).parents[2] / "docs/protocol.md").read_text())
     assert {key for key, _ in reply} <= set(documented)
     alone, again = sections(ask(daemon, "read", step, ("only_tasks", 1), pids[2]))
+    levels = [int(reading.pop("memory.current_bytes")) for reading in (spiker, again)]
     assert ("complete" in alone, again) == (False, spiker)
+    assert max(levels) < MIB  # not equal: a CPU passes on its last few freed pages only at its next change
     step.end(daemon)
 
 
@@ -140,6 +142,20 @@ def test_a_step_that_was_reached_late_has_no_zero_for_what_was_not_seen(top, dae
     record = ended_job(daemon.state_dir, 1).total
     assert not record.quality.complete
     assert 0 not in (record.memory.peak_bytes, record.processes.count, record.processes.peak, record.io.read_bytes)
+
+
+def test_none_of_an_array_s_tasks_that_came_and_went_unseen_reads_zero(top, daemon):
+    daemon.start()
+    steps = [MockStep(top, job).fork(0, workload("spike", 10)) for job in range(1, 21)]
+    with daemon.stopped():
+        for step in steps:
+            step.tell(daemon, "start", wait=False)
+            step.release().reap()
+    for step in steps:
+        step.remove() if step.tell(daemon, "end") else leave(step, daemon)
+        record = ended_job(daemon.state_dir, step.job).total
+        assert (record.state, record.quality.complete, record.cpu.total_s > 0) == ("COMPLETED", False, True)
+        assert 0 not in (record.memory.peak_bytes, record.processes.count, record.processes.peak, record.io.read_bytes)
 
 
 def test_an_idle_service_keeps_the_hooks_loaded(top, daemon):
