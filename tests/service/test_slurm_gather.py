@@ -278,6 +278,20 @@ def test_a_request_is_slurm_s_and_not_the_cgroup_s_also_where_hooks_run_in_clone
 
 
 @pytest.mark.full
+def test_a_job_has_slurm_s_count_of_cpus_where_one_of_them_is_a_core_of_two_threads(running):
+    use_our_plugins()
+    lines = re.findall(r"^NodeName=(.*)", Path("/etc/slurm/slurm.conf").read_text(), re.MULTILINE)
+    lines[0] = re.sub(r"CPUs=.* ThreadsPerCore=1", "CPUs=1 Sockets=1 CoresPerSocket=1 ThreadsPerCore=2", lines[0])
+    slurm = use_our_plugins(NodeName="\nNodeName=".join(lines))
+    with running.plugin():
+        job = running.sbatch("true", "-wn1", "-n1", "--mem=100M")
+        assert slurm.sacct(job, "AllocCPUS")[job]["AllocCPUS"] == "1"
+    ours = account(job, 2)
+    batch = ours.steps["batch"].parts[0].record
+    assert (batch.limits.cpus, batch.request.cpus, ours.total.request.cpus) == (2, 1, 1)
+
+
+@pytest.mark.full
 def test_plugins_of_another_micro_release_survive_a_fuzz_of_replies_under_the_sanitizers(running):
     (folder := Path("/tmp/fuzzed")).mkdir()
     # Not preloaded, since the sanitizer's malloc can deadlock a threaded program's child: the host's fuzz has the heap.
