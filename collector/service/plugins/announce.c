@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -38,7 +39,7 @@ static bool compose(struct request *request, struct announcement *step, const ch
 		return false;
 	FIELD(request, "start_us=%lld", step->start_us ? step->start_us : now_us - age_us);
 	FIELD(request, "sent_us=%lld", now_us);
-	if (!step->start_us)
+	if (!step->start_us && !strcmp(event, "end"))
 		FIELD(request, "launched=%d", 0);
 	for (uint32_t i = 0; step->start_us && i < step->count; i++)
 		FIELD(request, "task=%u,%d,%d", step->tasks[i].rank, (int)step->tasks[i].pid, step->tasks[i].status);

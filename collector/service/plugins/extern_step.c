@@ -15,11 +15,8 @@
 #include "cpu_times.h"
 #include "polls.h"
 
-#define SSTAT_CACHE_US 250000 /* 22.05 polls once for each process */
-
 static struct reading last = {{[0 ... FIGURES - 1] = UNKNOWN}};
 static struct times given;
-static long long sstat_us;
 
 static void add_new_times(struct times *times)
 {
@@ -64,9 +61,7 @@ void poll_extern_step(const struct poll *poll, int file, bool with_stock)
 	struct times *times;
 	void *walk;
 
-	if (!count || (!poll->profile && sstat_us && microseconds(CLOCK_MONOTONIC) - sstat_us < SSTAT_CACHE_US))
-		return;
-	if (!(times = calloc(2 * count, sizeof(*times))))
+	if (!count || !(times = calloc(2 * count, sizeof(*times))))
 		return;
 	/* A login's last poll looks like a timer's, so no old reading will do while there is one. */
 	if (!(answered = read_step(count > 1 ? 0 : max_age_ms(poll), &last, NULL, 0, NULL)))
@@ -104,5 +99,4 @@ void poll_extern_step(const struct poll *poll, int file, bool with_stock)
 	}
 	slurm_list_iterator_destroy(walk);
 	free(times);
-	sstat_us = poll->profile ? 0 : microseconds(CLOCK_MONOTONIC);
 }

@@ -16,6 +16,8 @@
 #include "announce.h"
 #include "polls.h"
 
+#define SSTAT_CACHE_US 250000 /* 22.05 polls once for each task */
+
 EXPORT const char plugin_name[] = "jobacct's accounting gather plugin";
 EXPORT const char plugin_type[] = "jobacct_gather/jobacct";
 
@@ -105,13 +107,23 @@ static bool begin(const struct poll *poll, int file)
 	return is_extern_step() || match_tasks(poll, file);
 }
 
+static void poll_service(const struct poll *poll, int file)
+{
+	static long long sstat_us;
+
+	if (!poll->profile && sstat_us && microseconds(CLOCK_MONOTONIC) - sstat_us < SSTAT_CACHE_US)
+		return;
+	(is_extern_step() ? poll_extern_step : poll_tasks)(poll, file, needs_stock_poll(has_gpu_tres));
+	sstat_us = poll->profile ? 0 : microseconds(CLOCK_MONOTONIC);
+}
+
 EXPORT void jobacct_gather_p_poll_data(void *list, uint64_t container, bool profile)
 {
 	struct poll poll = {list, container, profile};
 	int file = state == STOCK_ONLY ? -1 : open_frame_file();
 
 	if (state == SERVED && file >= 0)
-		(is_extern_step() ? poll_extern_step : poll_tasks)(&poll, file, needs_stock_poll(has_gpu_tres));
+		poll_service(&poll, file);
 	else
 		poll_stock(&poll);
 	/* A timer may poll before the last task has been added. The launcher's first poll comes after that. */

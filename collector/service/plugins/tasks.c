@@ -20,8 +20,6 @@
 #include "cpu_times.h"
 #include "polls.h"
 
-#define SSTAT_CACHE_US 250000	/* 22.05 polls once for each task */
-
 struct task {
 	pid_t pid;
 	uint32_t rank;
@@ -39,7 +37,6 @@ static struct task *tasks;
 static size_t count, room, listed;
 static bool short_of_memory;
 static int exits = -1;			/* an epoll set of the tasks' pidfds */
-static long long sstat_us;
 static struct times used, shown;	/* by the tasks that have gone: the truth, and what Slurm has */
 static bool shown_is_known = true;
 
@@ -258,12 +255,9 @@ static void write_task(int file, struct task *task, const struct reading *step, 
 
 void poll_tasks(const struct poll *poll, int file, bool with_stock)
 {
-	long long now_us = microseconds(CLOCK_MONOTONIC);
 	bool reaping = in_foreground() && poll->profile, whole, asking = false, has_energy;
 	struct reading reading, *step = NULL;
 
-	if (!poll->profile && sstat_us && now_us - sstat_us < SSTAT_CACHE_US)
-		return;
 	notice_removals(poll);
 	if (reaping)
 		notice_exits();
@@ -291,5 +285,4 @@ void poll_tasks(const struct poll *poll, int file, bool with_stock)
 			write_task(file, task, step, has_energy);
 			has_energy = false;
 		}
-	sstat_us = poll->profile ? 0 : microseconds(CLOCK_MONOTONIC);
 }
