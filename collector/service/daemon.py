@@ -184,27 +184,37 @@ class Service:
                 raise
             if isinstance(request, messages.NodeQuery):
                 self._metering.submit(lambda: self._answer_node(connection))
-            elif not (step := self._step_for(request, connection)):
-                return
             elif isinstance(request, messages.StepQuery):
-                step.ask(request, connection)
+                self._ask(request, connection)
             else:
-                step.hear(Call(request, connection))
+                self._tell(Call(request, connection))
             undo.pop_all()
 
-    def _step_for(self, request: messages.Message | messages.StepQuery, connection: socket.socket) -> SlurmStep | None:
-        is_query = isinstance(request, messages.StepQuery)
-        if not (site := self.tree.site_of(request.cgroup)):
-            error = InputError(f"a plugin names {request.cgroup[:500]}, which is not watched", "see --slice and --node")
-            if is_query:
-                replies.refuse(connection, "unknown-step", str(error))
-            raise error
-        self.counts["messages"] += isinstance(request, messages.Message) and request.event != "prepare"
-        if request.cgroup_id not in self.steps:
-            self.tree.catch_up(site)
-        if not (step := self.steps.get(request.cgroup_id)) and is_query:
+    def _ask(self, query: messages.StepQuery, connection: socket.socket) -> None:
+        try:
+            step = self._step_at(query.cgroup, query.cgroup_id)
+        except InputError as error:
+            replies.refuse(connection, "unknown-step", str(error))
+            raise
+        if step:
+            step.ask(query, connection)
+        else:
             replies.refuse(connection, "unknown-step", "the step is not followed")
-        return step
+
+    def _tell(self, call: Call) -> None:
+        step = self._step_at(call.message.cgroup, call.message.cgroup_id)
+        self.counts["messages"] += call.message.event != "prepare"
+        if step:
+            step.hear(call)
+        else:
+            call.connection.close()
+
+    def _step_at(self, cgroup: str, cgroup_id: int) -> SlurmStep | None:
+        if not (site := self.tree.site_of(cgroup)):
+            raise InputError(f"a plugin names {cgroup[:500]}, which is not watched", "see --slice and --node")
+        if cgroup_id not in self.steps:
+            self.tree.catch_up(site)
+        return self.steps.get(cgroup_id)
 
     def _answer_node(self, connection: socket.socket) -> None:
         with connection:

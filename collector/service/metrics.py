@@ -157,7 +157,6 @@ def _add_job(families: _Families, ids: dict[str, str], job: NodeJob, records: li
     limits, uid = limits_of([job.folder], job.facts), records[0].uid or 0
     user = printable(records[0].user or user_name(uid) or str(uid))
     held = None if memory.anon is None else memory.anon + (memory.shmem or 0)
-    joules = {r.container.id: r.energy.joules for r in records if r.energy.joules is not None} | job.ended_joules
 
     families.adder("jobacct_job_", **ids, uid=str(uid), user=user)("info", "The job's owner", 1)
     add = families.adder("jobacct_job_", **ids)
@@ -165,8 +164,7 @@ def _add_job(families: _Families, ids: dict[str, str], job: NodeJob, records: li
     add("cpus", "CPUs allocated", limits.cpus)
     add("memory_bytes", "Anonymous and shared memory", held)
     add("memory_limit_bytes", "Memory limit", limits.mem_bytes)
-    if joules:
-        add("energy_joules_total", "Share of the node's energy", sum(joules.values()))
+    add("energy_joules_total", "Share of the node's energy", job.joules())
 
     # The names of jobstats' exporter. Its queries select step="" and task="", which also match absent labels.
     families.adder("cgroup_", **ids, uid=str(uid), username=user)("info", "The job's owner", 1)
