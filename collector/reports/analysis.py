@@ -27,14 +27,14 @@ class Analysis:
 
     @property
     def cpu_efficiency(self) -> float | None:
-        """CPU time over the CPU time that was requested."""
+        """CPU time over the CPU time that was requested. Neither efficiency is known if a part has no record."""
         used, cpus = findings.cores_used(self.job.total), requested(self.job.total).cpus
-        return used / cpus if used is not None and cpus else None
+        return used / cpus if used is not None and cpus and not self.job.gaps else None
 
     @property
     def memory_efficiency(self) -> float | None:
         peak, limit = self.job.total.memory.peak_bytes, requested(self.job.total).mem_bytes
-        return peak / limit if peak is not None and limit else None
+        return peak / limit if peak is not None and limit and not self.job.gaps else None
 
     @property
     def request(self) -> str:

@@ -50,7 +50,8 @@ def headline(analysis: Analysis) -> Iterator[Headline]:
     yield Headline("Elapsed", format_seconds(elapsed), remark, share)
 
     used, share = cores_used(total), analysis.cpu_efficiency
-    remark = "" if used is None else f"{used:.2f} cores busy; no request"
+    request = f"{cpus_text(limits.cpus)} requested" if limits.cpus else "no request"
+    remark = "" if used is None else f"{used:.2f} cores busy; {request}"
     if share is not None and limits.cpus:
         remark = f"{share:.0%} efficiency, of {cpus_text(limits.cpus)}"
     yield Headline("CPU time", format_seconds(total.cpu.total_s), remark, share)

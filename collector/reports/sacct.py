@@ -51,6 +51,7 @@ class AcctRow(StepRecord):
     label: str  # the job's
     scheduled: bool  # the job is Slurm's, so its cgroups and commands do not tell what it asked for
     uncut: StepRecord  # the record before its times were cut to a window
+    lacking: bool = False  # a step or a node of it has no record, so its use cannot be held against its request
 
 
 def row(job: Job, record: StepRecord, window: Selection | None = None) -> AcctRow:
@@ -59,6 +60,8 @@ def row(job: Job, record: StepRecord, window: Selection | None = None) -> AcctRo
     line = AcctRow(
         **values, uncut=record, keeper=job.place.keeper, label=job_label(job.identity), scheduled=job.scheduled
     )
+    step = job.steps.get(record.step)
+    line.lacking = bool(step.gap and record is step.record if step else not record.step and job.gaps)
     if record.allocation:
         line.derived_exit = record.allocation.derived_exit
     elif not record.step:
@@ -200,9 +203,9 @@ FIELDS = (
     _field("Reason", 22, lambda r: r.reason or "None"),
     _field("SubmitLine", 20, lambda r: shlex.join(r.command)),
     *map(_blank_for_jobs, USAGE_FIELDS),
-    _field("CPUEff", 7, lambda r: _percent(cores_used(r.uncut), _cpus(r)), own=True),
+    _field("CPUEff", 7, lambda r: _percent(cores_used(r.uncut), None if r.lacking else _cpus(r)), own=True),
     _field("KeptBy", 6, lambda r: format_count(r.keeper), own=True),
-    _field("MemEff", 7, lambda r: _percent(r.memory.peak_bytes, _memory(r)), own=True),
+    _field("MemEff", 7, lambda r: _percent(r.memory.peak_bytes, None if r.lacking else _memory(r)), own=True),
     _field("Complete", 8, lambda r: "yes" if r.quality.complete else "no", own=True),
     _field("Notes", 40, lambda r: "; ".join(r.quality.notes), own=True),
     *(_field(name, width, lambda _: "") for width, names in _BLANK_COLUMNS.items() for name in names.split()),

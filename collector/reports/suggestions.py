@@ -22,6 +22,7 @@ _MIB = 1 << 20
 # The limit also has to hold the program's text, page tables and some cache, however small the peak.
 _LEAST_MARGIN = 64 * _MIB
 _UNTOLD = math.inf  # a need that is unknown, and that no other step's figure may stand in for
+_INCOMPLETE = "a part of the job has no record, so what it needs is unknown"
 
 
 class Suggestion(NamedTuple):
@@ -44,6 +45,10 @@ def suggest(job: Job, cores: list[Segment]) -> list[Suggestion]:
     memory_needs += _memory_after_unseen_kill(job)
     size, size_reason = max(memory_needs, key=lambda found: found[0])
     count, count_reason = _cpus_per_task(steps, nodes, cores) if slurm else _cpus_per_node(steps, nodes, cores)
+    if job.gaps:  # what is missing may have needed all that the job had, so only a higher request is safe advice
+        count, count_reason = 0, _INCOMPLETE
+        if size <= (_memory_a_node(job.total) or _UNTOLD):
+            size, size_reason = _UNTOLD, _INCOMPLETE
     early = {"COMPLETED": "", "RUNNING": " so far", "SUSPENDED": " so far"}.get(
         job.total.state, " before it ended early"
     )
@@ -81,11 +86,17 @@ def _was_killed(record: StepRecord) -> bool:
 
 def _memory_after_unseen_kill(job: Job) -> list[tuple[float, str]]:
     """One that only Slurm knows of: it was Slurm's own doing, or on a node that has no record."""
-    slurms = (job.total, *(step.record for step in (*job.steps.values(), *job.unrecorded)))
-    if not any(map(_was_killed, slurms)) or any(_was_killed(part.record) for part in job.parts):
+    steps = [step.record for step in (*job.steps.values(), *job.unrecorded)]
+    killed = [*filter(_was_killed, steps)] or [*filter(_was_killed, [job.total])]
+    if not killed or any(_was_killed(part.record) for part in job.parts):
         return []
-    request = job.total.request
-    return [_memory_after_kill(StepRecord(), (request.mem_bytes or 0) // (request.nodes or 1), 1)]
+    limit = max(_memory_a_node(record) or _memory_a_node(job.total) for record in killed)
+    return [_memory_after_kill(StepRecord(), limit, 1)]
+
+
+def _memory_a_node(record: StepRecord) -> int:
+    """As requested; 0 for unknown."""
+    return (record.request.mem_bytes or 0) // (record.request.nodes or 1)
 
 
 def _memory_after_kill(record: StepRecord, limit: int, share: float) -> tuple[float, str]:

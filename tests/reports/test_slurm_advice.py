@@ -158,3 +158,23 @@ def test_a_kill_that_only_slurm_knows_of_counts(job_state, step_state, asked, ad
     its = {"node": "n1,n2", "state": job_state, "request": Request(mem_bytes=asked, nodes=2)}
     store(allocation("1", listed("batch"), listed("0", "n2", state=step_state), start=START, **its))
     assert report(slurms(peak_mib=5))["--mem"] == advised
+
+
+@pytest.mark.parametrize(("peak_mib", "advised"), [(5, None), (2000, "2560M")])
+def test_a_job_that_lacks_a_record_has_no_efficiency_and_is_never_told_to_ask_for_less(peak_mib, advised):
+    asked = Request(16, 2048 * MIB, nodes=1)
+    store(allocation("1", listed("batch"), listed("0"), start=START, request=asked))
+    answer = report(slurms(peak_mib=peak_mib, request=asked))
+    assert (answer["--mem"], answer["--cpus-per-task"]) == (advised, None)
+    assert (answer["cpu_efficiency"], answer["memory_efficiency"]) == (None, None)
+    assert not any(wrong in jobacct("report", "1").out for wrong in ("efficiency", "no request"))
+    job, batch, _ = jobacct("acct", "-j1", "-nP", "-oCPUEff,MemEff").out.splitlines()
+    assert (job, batch.count("%")) == ("|", 2)
+
+
+@pytest.mark.parametrize(("step_mib", "advised"), [(100, None), (1536, "3G")])
+def test_a_kill_at_a_step_s_own_limit_does_not_double_its_job_s(step_mib, advised):
+    its = listed("0", state="OUT_OF_MEMORY", request=Request(mem_bytes=step_mib * MIB, nodes=1))
+    asked = Request(mem_bytes=2048 * MIB, nodes=1)
+    store(allocation("1", listed("batch"), its, start=START, state="OUT_OF_MEMORY", request=asked))
+    assert report(slurms(peak_mib=5))["--mem"] == advised
