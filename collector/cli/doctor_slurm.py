@@ -38,6 +38,8 @@ def check_slurm(args: argparse.Namespace, settings: Settings) -> int:
     checked, mended, lacking = 0, 0, list[dict[str, object]]()
     with open_history(args, None if os.geteuid() == 0 else [str(os.geteuid())]) as history:
         nodelist = args.nodelist or (None if settings.spool else _own_names(history, since, until))
+        if is_guess := nodelist == "":
+            nodelist = os.uname().nodename.partition(".")[0]
         nodes = set(parse_nodes(nodelist)) if nodelist else None
         for found in audit(sacct, history, since, until, nodes):
             checked += 1
@@ -48,6 +50,9 @@ def check_slurm(args: argparse.Namespace, settings: Settings) -> int:
             if found.missing or not found.joined:
                 lacking.append(found.to_dict())
                 print_lines(() if args.json else _lines(found))
+        if is_guess and not checked:
+            cause = f"no record has Slurm's name for this node, and sacct has no job on {nodelist} in this time"
+            raise InputError(cause, "give the name with -N")
         if sender:
             sender.send(_SPOOL_PATIENCE_S)
         if args.json:
@@ -63,9 +68,11 @@ def check_slurm(args: argparse.Namespace, settings: Settings) -> int:
 
 def _own_names(history: History, since: float, until: float) -> str:
     """Without a spool folder the history is this node's. Slurm's name for it need not be the host's."""
-    parts = (part for job in history.jobs(Selection(None, since, until)) for part in job.parts)
-    names = {part.record.node for part in parts if not part.place.keeper and is_slurms(part.record)}
-    return ",".join(sorted(names)) or os.uname().nodename.partition(".")[0]
+    for selection in (Selection(None, since, until), Selection()):  # the service may have been down all that time
+        parts = (part for job in history.jobs(selection) for part in job.parts)
+        if names := {part.record.node for part in parts if not part.place.keeper and is_slurms(part.record)}:
+            break
+    return ",".join(sorted(names))
 
 
 def _lines(found: Audited) -> Iterator[str]:

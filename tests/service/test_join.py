@@ -247,6 +247,15 @@ def test_doctor_lists_what_the_history_lacks_and_mends_what_it_can(sacct):
     assert (jobacct("doctor", "--slurm", "-Nn1").status, len(joined())) == (0, 2)
 
 
+def test_doctor_does_not_pass_a_node_that_recorded_nothing_lately(sacct):
+    sacct.has([row("2", T)])
+    status, out, err = jobacct("doctor", "--slurm")
+    assert (status, out, "give the name with -N" in err) == (125, "", True)
+    store(slurm_step("1", "0", start=T - 3 * 86400))
+    status, out, _ = jobacct("doctor", "--slurm")
+    assert (status, "ended on n1 in this time: 1; 1 lacking" in out) == (1, True)
+
+
 @pytest.mark.parametrize("words", [["--mend"], ["--slurm", "-Ssoon"], ["--slurm", "-Snow"], ["--slurm"]])
 def test_doctor_s_errors_are_one_line(sacct, words):
     sacct.has("sacct: error: Problem talking to the database:\nConnection refused")
