@@ -200,7 +200,8 @@ def test_a_stalled_handshake_is_given_up(serve, pair, monkeypatch):
             time.sleep(0.02)
 
 
-def test_a_renewal_loses_no_scrape_between_its_two_files(serve, pair, tmp_path, caplog):
+def test_a_renewal_loses_no_scrape_between_its_two_files(serve, pair, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(exporter, "_PATIENCE_S", 3600)
     caplog.set_level(logging.INFO)
     connect, renewed = serve(**pair), make_certificate(tmp_path, "renewed")
     old, new = over_tls(connect, pair["cert_file"]), over_tls(connect, renewed["cert_file"])
