@@ -23,6 +23,7 @@ class Unwatched(StrEnum):
     )
     AWAY = "the service was away when the step ended: the cgroup's counters and the exit are the plugin's copy"
     TOO_SHORT = "the step ended before the service saw it run; the SPANK plugin records steps this short"
+    NO_START = "its launcher announced the step, but neither its start nor its end"
     REBOOT = "the node restarted while the step ran: these figures are from its last checkpoint"
     DAMAGE = "the step's final record is damaged: these figures are from its last checkpoint"
 

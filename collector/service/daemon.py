@@ -322,8 +322,9 @@ class Service:
         step.close()
         if step.missed:
             self.counts["missed"] += 1
-            self._expect_plugin = False
-            log.warning("step %s.%s ended before it could be followed; install the SPANK plugin", site.job, site.step)
+            self._expect_plugin = bool(step.expected)
+            why = ": its launcher sent no start" if step.expected else "; install the SPANK plugin"
+            log.warning("step %s.%s ended before it could be followed%s", site.job, site.step, why)
         del job.steps[step.id]
         if not job.steps:
             del self.jobs[job.folder]

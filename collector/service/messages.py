@@ -39,6 +39,9 @@ class Facts(NamedTuple):
     mem_bytes: int | None = None
     identity: tuple[tuple[str, Any], ...] = ()  # more fields of the record, by name
 
+    def is_of_same_step(self, other: "Facts") -> bool:
+        return all(getattr(self, key) == getattr(other, key) for key in ("job", "uid", "argv", "identity"))
+
     def command(self, with_arguments: bool) -> list[str]:
         return list(self.argv if with_arguments else self.argv[:1])
 

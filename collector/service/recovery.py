@@ -33,12 +33,14 @@ class PreviousRun(NamedTuple):
 
 
 def previous_runs() -> dict[int, PreviousRun]:
-    """By cgroup id."""
+    """By cgroup id. A step that was only prepared has left nothing but its lock file, which is removed."""
     found = {}
     for path in lock_paths(0):
         if path.rpartition(".")[2].startswith(INSTANCE) and (lock := LockFile.of_orphan(path)):
             with contextlib.closing(lock):
-                if (known := lock.facts()).get("boot") == procfs.boot_id() and {"id", "start"} <= known.keys():
+                if "start" not in (known := lock.facts()) and not lock.torn:
+                    lock.release()
+                elif known.get("boot") == procfs.boot_id() and {"id", "start"} <= known.keys():
                     facts = Facts(known["job"], known["uid"], known["start"])
                     found[known["id"]] = PreviousRun(facts, known.get("announced", False), path)
     return found
@@ -92,11 +94,11 @@ def bare_record(facts: Facts, site: Site, cgroup_id: int) -> StepRecord:
     return record
 
 
-def conclude_unseen(facts: Facts, site: Site, cgroup_id: int) -> StepRecord:
+def conclude_unseen(facts: Facts, site: Site, cgroup_id: int, why: Unwatched) -> StepRecord:
     """A step of which only the cgroup's coming and going was seen."""
     record = bare_record(facts, site, cgroup_id)
     record.elapsed_s = round(max(time.time() - facts.start_unix_s, 0), 6)
-    return conclude(record, {}, Exits(), Unwatched.TOO_SHORT)
+    return conclude(record, {}, Exits(), why)
 
 
 def conclude_unlaunched(message: Message, counters: Figures, site: Site) -> StepRecord:

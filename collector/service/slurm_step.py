@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jobacct.cgroup.group import Cgroup
 from jobacct.cgroup.hierarchy import find_hierarchy
 from jobacct.collector.config import Settings
-from jobacct.collector.core.ending import Exits
+from jobacct.collector.core.ending import Exits, Unwatched
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.jobs import known
@@ -32,6 +32,7 @@ from jobacct.collector.trackers.table import ProcessTable, Scope
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _LONGEST_PAUSE_AFTER_A_FAULT_S = 0.005, 2.0, 30.0
 _TURN_S = 1.0
 _PLUGIN_S = 2.0
+_PREPARED_S = 60.0  # a launcher that was killed sends no start, and may leave its cgroup
 _FIRST_SAMPLE_S = 1.0  # not at once, when it would compete with the launch
 _RING_BYTES = 256 << 10
 _WITHOUT_PLUGIN = (
@@ -101,7 +102,8 @@ class SlurmStep:
         self._appeared_unix_s = round(time.time(), 6)
         self._worker, self._pause_s = Worker("step", self._faulted), _FIRST_PAUSE_S
         self._step: RunningStep | None = None
-        self._prepared: RunningStep | None = None  # for a start that has yet to come
+        self.expected: Facts | None = None  # what a `prepare` said
+        self._prepared: RunningStep | None = None  # for a start that says the same
         self.announced = bool(previous and previous.announced)
         self._over = False
 
@@ -178,6 +180,7 @@ class SlurmStep:
         self._worker.wait(max(deadline - time.monotonic(), 0))
 
     def _save(self) -> None:
+        self._drop_prepared()
         if self._step:
             self._step.sample()
             self._step.checkpoint()
@@ -202,12 +205,18 @@ class SlurmStep:
 
     def _prepare(self, call: Call) -> None:
         if not self._step and not self._prepared:
-            self._prepared = self._open(call.message.facts, held=True)
+            self.expected = call.message.facts
+            self._prepared = self._open(self.expected, held=True)
+            self._worker.submit(self._drop_prepared, _PREPARED_S)
         call.answer()
 
-    def _drop_prepared(self) -> None:
+    def _take_prepared(self) -> RunningStep | None:
+        self._worker.cancel(self._drop_prepared)
         prepared, self._prepared = self._prepared, None
-        if prepared:
+        return prepared
+
+    def _drop_prepared(self) -> None:
+        if prepared := self._take_prepared():
             prepared.finish()
 
     def _start(self, call: Call) -> None:
@@ -268,9 +277,9 @@ class SlurmStep:
         if self._step:
             self._step.begin(tasks)
             return self._step
-        if earlier or not held:
+        if earlier or not (held and self.expected and self.expected.is_of_same_step(facts)):
             self._drop_prepared()
-        step, self._prepared = self._prepared or self._open(facts, held, earlier), None
+        step = self._take_prepared() or self._open(facts, held, earlier)
         step.write_down(announced=self.announced)
         self._step, self.job.facts = step, self.job.facts or facts
         step.begin(tasks, facts.start_unix_s, limits_of((self.site.path, self.site.job_folder), facts))
@@ -330,10 +339,11 @@ class SlurmStep:
         if self._previous and self._previous.facts:  # the history has its checkpoint
             return
         first = self.job.facts
-        facts = first and Facts(first.job, first.uid, self._appeared_unix_s)
+        facts = self.expected or (first and Facts(first.job, first.uid, self._appeared_unix_s))
         self.missed = not (facts and recovery.stored_runs(facts, self.site, self.id))
         if facts and self.missed:
-            self._context.store(recovery.conclude_unseen(facts, self.site, self.id))
+            why = Unwatched.NO_START if self.expected else Unwatched.TOO_SHORT
+            self._context.store(recovery.conclude_unseen(facts, self.site, self.id, why))
 
     def _finish(self, step: RunningStep, call: Call | None) -> None:
         """The plugin is answered only once the history has the end, since until then it would keep a copy."""

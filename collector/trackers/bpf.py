@@ -103,6 +103,7 @@ class BpfTracker(Tracker):
             assign_family(self._table, task)
 
     def adopt_step(self) -> None:
+        self._catch_up()  # tasks that came since we opened have had an event each, and now get another
         self._adopt()
         self._has_new_tasks = False
         self._seed_memory(self._step)

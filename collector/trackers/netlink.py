@@ -112,6 +112,7 @@ class NetlinkTracker(ScanningTracker[_EventTotals]):
 
     def adopt_step(self) -> None:
         self._borrowed = True
+        self._listener.start_afresh()  # nobody has read the node's events since we opened, and none was the step's
         self._look()
 
     def after_reaping(self, task: Scope, wait_status: int, rusage: struct_rusage) -> None:

@@ -128,6 +128,7 @@ class Listener:
                         f"it works only in the initial {name} namespace", "run outside the container"
                     )
         self._early: dict[int, list[bytes]] = {}  # records that we passed while looking for another, by thread
+        self._drops_before = 0
         self._family = 0
         with contextlib.ExitStack() as undo:
             what = "the process connector (CONFIG_PROC_EVENTS)"
@@ -209,7 +210,15 @@ class Listener:
 
     def dropped(self) -> int:
         """Messages that found a buffer full, whether they were about this step or not."""
-        return self._drops(self._events) + self._drops(self._records)
+        return self._drops(self._events) + self._drops(self._records) - self._drops_before
+
+    def start_afresh(self) -> None:
+        """Forget what has been sent or dropped so far."""
+        for channel in (self._events, self._records):  # in this order, so that no record stays without its event
+            while _receive(channel):
+                pass
+        self._early.clear()
+        self._drops_before += self.dropped()
 
     def close(self, forked: bool) -> None:
         with self._events, self._records, contextlib.suppress(OSError):

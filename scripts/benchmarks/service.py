@@ -36,7 +36,7 @@ def _measure(args: argparse.Namespace, top: Path, daemon: Daemon) -> dict[str, f
     pid, steps, starts, ends = daemon.process.pid, [], [], []
     for job in range(1, args.steps + 1):
         steps.append(MockStep(top, job))
-        steps[-1].tell(daemon, "prepare", wait=False)
+        steps[-1].prepare(daemon, ["/bin/cat"], wait=False)
         steps[-1].fork(0, ["/bin/cat"])
         starts.append(_wait_ms(steps[-1], daemon, "start"))
         steps[-1].release()

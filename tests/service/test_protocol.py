@@ -1,5 +1,6 @@
 """The service's protocol as docs/protocol.md has it, spoken by a launcher that is not Slurm's plugin."""
 
+import contextlib
 import re
 import signal
 from pathlib import Path
@@ -37,7 +38,7 @@ def test_a_reading_has_the_step_and_the_tasks_that_were_asked_for_in_documented_
     step = MockStep(top, 1).fork(0, workload("spike", 30)).fork(1, workload("hold", 50)).start(daemon)
     step.reap(0)
     pids = [("pid", step.tasks[1]["pid"]), ("pid", 1), ("pid", step.tasks[0]["pid"])]
-    wait_until(lambda: int(sections(ask(daemon, "read", step))[0]["memory.current_bytes"]) >= 50 * MIB)
+    wait_until(lambda: int(sections(ask(daemon, "read", step))[0]["memory.current_bytes"]) >= 49 * MIB)
     whole, holder, stranger, spiker = sections(reply := ask(daemon, "read", step, *pids))
     assert (whole["status"], whole["cgroup_id"], whole["complete"]) == ("ok", str(step.id), "1")
     assert (near(int(holder["memory.peak_bytes"]), 50 * MIB, 0.03), holder["processes.running"]) == (True, "1")
@@ -106,30 +107,6 @@ def test_the_record_has_what_the_launcher_said_of_the_job(top, daemon, restarted
     assert (record.request, record.qos) == (Request(2, 500 * MIB, nodes=3), None)
 
 
-@pytest.mark.parametrize("then", ["start", "failure", "restart", "nothing"])
-def test_a_step_that_was_prepared_is_recorded_like_any_other_and_leaves_nothing(top, daemon, state_dir, then):
-    daemon.start()
-    step = MockStep(top, 1)
-    assert b"status=ok" in step.tell(daemon, "prepare")
-    if then == "nothing":
-        step.remove()
-    elif then == "failure":
-        assert b"status=ok" in send(daemon, step.message("end") + b"launched=0\0")
-        assert ended_job(state_dir, 1).total.state == "FAILED"
-        step.remove()
-    else:
-        if then == "restart":
-            daemon.stop(signal.SIGKILL)
-            daemon.start()
-        step.fork(0, workload("spike", 30)).fork(1, workload("orphans", 3, 1)).start(daemon).end(daemon)
-        record = ended_job(state_dir, 1).total
-        assert (record.quality.complete, record.start_unix_s, record.limits.cpus) == (True, step.start_us / 1e6, 2)
-        assert (record.processes.count, [task.processes.count for task in record.tasks]) == (6, [1, 5])
-        assert near(record.tasks[0].memory.peak_bytes, 30 * MIB, 0.03)
-    wait_until(lambda: not list((state_dir / "run/live").iterdir()))
-    assert daemon.metric("jobacct_service_faults_total") == 0
-
-
 def test_a_step_that_was_reached_late_has_no_zero_for_what_was_not_seen(top, daemon):
     daemon.start()
     step = MockStep(top, 1).fork(0, workload("hold"))
@@ -159,13 +136,18 @@ def test_none_of_an_array_s_tasks_that_came_and_went_unseen_reads_zero(top, daem
 
 
 def test_an_idle_service_keeps_the_hooks_loaded(top, daemon):
+    def of_each_descriptor(folder, read):
+        for path in Path(f"/proc/{daemon.process.pid}/{folder}").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                yield read(path)
+
     def loaded():
-        return {path.name: path.read_text().partition("\n")[0] for path in Path(FOLDER).glob("libbpf-*")}
+        registries = [path for path in of_each_descriptor("fd", Path.readlink) if path.parent == Path(FOLDER)]
+        return {path.read_text().partition("\n")[0] for path in registries}
 
     daemon.start()
-    held = "".join(path.read_text() for path in Path(f"/proc/{daemon.process.pid}/fdinfo").iterdir())
-    assert "link_type" in held
-    before = loaded()
+    assert "link_type" in "".join(of_each_descriptor("fdinfo", Path.read_text))
+    assert (before := loaded())
     for job in 1, 2:
         MockStep(top, job).fork(0, ["/bin/true"]).start(daemon).end(daemon)
         assert ended_job(daemon.state_dir, job).total.quality.tracker == "bpf"

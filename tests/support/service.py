@@ -174,6 +174,10 @@ class MockStep:
     def tell(self, daemon, event, wait=True):
         return send(daemon, self.message(event), wait)
 
+    def prepare(self, daemon, command, wait=True):
+        self.command = command
+        return self.tell(daemon, "prepare", wait)
+
     def start(self, daemon):
         assert self.tell(daemon, "start")
         return self.release()
