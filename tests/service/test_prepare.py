@@ -7,7 +7,7 @@ import pytest
 
 from jobacct.collector.core.ending import Unwatched
 from jobacct.collector.service import slurm_step
-from tests.support.service import InProcess, MockStep, ended_job, jobs_in, send
+from tests.support.service import InProcess, MockStep, ended_job, jobs_in, leave, send
 from tests.support.stepd import packet_of
 from tests.support.steps import near, wait_until
 from tests.support.workloads import MIB, workload
@@ -64,10 +64,14 @@ def test_a_stop_of_the_service_leaves_nothing_of_a_prepared_step(top, daemon, st
     assert step.prepare(daemon, [])
     assert lock_files(state_dir)
     daemon.stop(stop)
+    leave(step, daemon, removed=False)
+    step.fork(0, workload("hold"))  # it outlives the step, so the cgroup does not look ended
     if stop == signal.SIGKILL:
         daemon.start()
-    assert not lock_files(state_dir)
+    left = lock_files(state_dir)
+    step.release().reap()
     step.remove()
+    assert not left
 
 
 def test_a_step_that_is_slow_to_start_holds_nothing_meanwhile(top, state_dir, monkeypatch):
