@@ -58,10 +58,10 @@ def _command(stage: str, full: bool, out: Path) -> list[str]:
         return [*vm, "--systemd", *tests, "--full"]
     kind, _, version = stage.partition("-")
     if kind == "slurm":
-        vm += ["--mem=3072", "--timeout=5400"] if full else ["--mem=3072"]
+        vm += ["--mem=3072", "--timeout=3600"] if full else ["--mem=3072"]
         if version:
             vm.append(f"--slurm={version}")
-        return [*vm, "--timeout=3600", *tests, "--slurm", "--full"] if full else [*vm, *tests, "--slurm"]
+        return [*vm, *tests, "--slurm", *(["--full"] if full else [])]
     if version:
         vm.append(f"--kernel={version}")
     return [*vm, "--headers", "--timeout=5400", *tests, "--full"] if full else [*vm, *tests]

@@ -100,14 +100,14 @@ def test_what_an_orphan_uses_after_its_task_has_gone_is_billed_to_the_last(daemo
     script = 'if [ $SLURM_PROCID = 0 ]; then ("$0" burn 1000; echo burnt) & else read end; true; fi'
     stepd = served(shell(script), tasks=2)
     assert stepd.hear() == "burnt"
-    assert 1 <= cpu_s(stepd.finish()) < ended_job(daemon.state_dir, 1).total.cpu.total_s + 0.51
+    assert 1 <= cpu_s(stepd.finish()) < ended_job(daemon.state_dir, 1).total.cpu.total_s + 0.15
 
 
 def test_with_wait_for_children_no_task_s_time_is_lost(daemon, served):
     daemon.start()
     script = 'if [ $SLURM_PROCID = 0 ]; then ("$0" burn 2200; "$0" spike 60) & else exec "$0" burn 1100; fi'
     ended = served(shell(script), tasks=2, env={"WAIT_FOR_CHILDREN": "1"}).finish()
-    assert 3 <= cpu_s(ended) < ended_job(daemon.state_dir, 1).total.cpu.total_s + 0.51
+    assert 3 <= cpu_s(ended) < ended_job(daemon.state_dir, 1).total.cpu.total_s + 0.15
     assert near(peak(ended), 60 * MIB, 0.03)
 
 
