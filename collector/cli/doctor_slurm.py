@@ -17,7 +17,7 @@ from jobacct.collector.core.text import clipped
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.reader import History
 from jobacct.collector.history.sender import Sender
-from jobacct.collector.history.writer import HistoryWriter
+from jobacct.collector.history.writer import store_final
 from jobacct.collector.reports.sacct_times import parse_time
 from jobacct.collector.service.audit import Audited, audit
 from jobacct.collector.service.sacct_client import Sacct
@@ -44,8 +44,7 @@ def check_slurm(args: argparse.Namespace, settings: Settings) -> int:
         for found in audit(sacct, history, since, until, nodes):
             checked += 1
             if args.mend and not found.joined:
-                (writer := HistoryWriter(policy, sender, takes_over=True)).finished(found.allocation)
-                warn(*writer.hand_over(send=False))
+                warn(*store_final(found.allocation, policy, sender, send=False))
                 found, mended = found._replace(joined=True), mended + 1
             if found.missing or not found.joined:
                 lacking.append(found.to_dict())

@@ -11,6 +11,8 @@ from jobacct.collector.core.record import StepRecord
 JOB_KEYS = ("cluster", "attempt", "account", "partition", "qos", "array_job", "array_task", "het_job", "het_offset")
 # The steps that Slurm itself makes. Each holds all of the job's share of its node.
 SLURMS_OWN_STEPS = ("batch", "extern", "interactive")
+# Those of them that run on one node, however many the job has.
+ONE_NODE_STEPS = ("batch", "interactive")
 # The step id of an allocation's record starts with this, which no step's can.
 ALLOCATION = "_job"
 

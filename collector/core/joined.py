@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from jobacct.collector.core.identity import JOB_KEYS, SLURMS_OWN_STEPS, agreed
+from jobacct.collector.core.identity import JOB_KEYS, ONE_NODE_STEPS, SLURMS_OWN_STEPS, agreed
 from jobacct.collector.core.record import Exit, ListedStep, Quality, Request, StepRecord
 from jobacct.collector.core.text import clipped
 
@@ -30,7 +30,7 @@ class Gap(NamedTuple):
 def gap_in(step: str, records: Sequence[StepRecord], listed: ListedStep | None) -> Gap | None:
     recorded = list(dict.fromkeys(record.node for record in records))
     count = listed and listed.request.nodes
-    if not count and step not in ("batch", "interactive"):  # these run on one node, whatever the job has
+    if not count and step not in ONE_NODE_STEPS:
         count = max((record.request.nodes or 0 for record in records), default=0)
     return (
         Gap(step, listed.nodes if listed else None, count or None, recorded) if len(recorded) < (count or 1) else None
@@ -51,7 +51,7 @@ def step_record(
         measured.node, measured.elapsed_s = listed.nodes or "", listed.elapsed_s
         measured.start_unix_s, measured.end_unix_s = listed.start_unix_s, listed.end_unix_s
     record = with_identity(measured, identity, JOB_KEYS)
-    if record.step in ("batch", "interactive"):
+    if record.step in ONE_NODE_STEPS:
         record.request = replace(record.request, nodes=1)
     if gap:
         record.request = Request(nodes=gap.node_count)  # the nodes' shares do not add up to the step's

@@ -10,7 +10,7 @@ from functools import cached_property
 from jobacct.collector.core.ending import end_of, start_of, supersedes
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.hostlist import parse_nodes
-from jobacct.collector.core.identity import is_scheduled, may_be_one_run
+from jobacct.collector.core.identity import ONE_NODE_STEPS, is_scheduled, may_be_one_run
 from jobacct.collector.core.nesting import is_slurms, runs_inside
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.jobs import Job, JobStep, Stored
@@ -111,7 +111,7 @@ class _Run:
         """Whether `record` is a new step, or another node or rank of one, and not the same step of a later run."""
         if not (step := self.job.steps.get(record.step)):
             return True
-        if record.step in ("batch", "interactive") and is_scheduled(record):  # these have one node
+        if record.step in ONE_NODE_STEPS and is_scheduled(record):
             return False
         ranks = {task.task_id for task in record.tasks}
         for other in self._on_node.get((record.step, record.node), ()):

@@ -95,9 +95,8 @@ class Job:
         if not self.scheduled:
             return records[0]
         name = next((record.name for record in records if record.step == "batch"), None)
-        identity = StepRecord(job=self.id, user=records[0].user, uid=records[0].uid, name=name)
-        for key, value in shared_identity(records).items():
-            setattr(identity, key, value)
+        first = records[0]
+        identity = StepRecord(job=self.id, user=first.user, uid=first.uid, name=name, **shared_identity(records))
         return joined.with_identity(identity, self.allocation.record) if self.allocation else identity
 
     @cached_property
@@ -115,7 +114,7 @@ class Job:
             step.identity, step.listed = self.identity, listed.pop(name, None)
         self.unrecorded = [JobStep(name, [], self.identity, step) for name, step in listed.items()]
 
-    @property
+    @cached_property
     def gaps(self) -> list[Gap]:
         return [step.gap for step in (*self.steps.values(), *self.unrecorded) if step.gap] if self.scheduled else []
 

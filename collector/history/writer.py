@@ -210,7 +210,7 @@ class HistoryWriter(Observer):
         raise UnavailableError(f"the step is not in the history: {causes[0]}")
 
 
-def store_final(record: StepRecord, policy: Policy, sender: "Sender | None" = None) -> list[str]:
+def store_final(record: StepRecord, policy: Policy, sender: "Sender | None" = None, send: bool = True) -> list[str]:
     """Keep a record that was concluded with no collector running. Without a `sender`, its copy is left pending."""
     (writer := HistoryWriter(policy, sender, takes_over=True)).finished(record)
-    return writer.hand_over(send=sender is not None)
+    return writer.hand_over(send=send and sender is not None)

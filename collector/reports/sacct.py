@@ -60,8 +60,9 @@ def row(job: Job, record: StepRecord, window: Selection | None = None) -> AcctRo
     line = AcctRow(
         **values, uncut=record, keeper=job.place.keeper, label=job_label(job.identity), scheduled=job.scheduled
     )
-    step = job.steps.get(record.step)
-    line.lacking = bool(step.gap and record is step.record if step else not record.step and job.gaps)
+    if job.gaps:  # one node's row of a step is whole, even so
+        step = job.steps.get(record.step)
+        line.lacking = not step or (record is step.record and bool(step.gap))
     if record.allocation:
         line.derived_exit = record.allocation.derived_exit
     elif not record.step:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jobacct.collector.core.allocation import slurm_level
 from jobacct.collector.core.ending import end_of, start_of
+from jobacct.collector.core.identity import SLURMS_OWN_STEPS
 from jobacct.collector.core.nesting import is_slurms
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.core.slurm.formats import format_duration
@@ -151,7 +152,7 @@ def _cpus_per_task(steps: list[StepRecord], nodes: list[StepRecord], cores: list
     """A node's need is shared between its tasks, and no task may get less than it used."""
     launched = defaultdict(list)
     for step in steps:
-        if step.step not in ("batch", "extern", "interactive"):
+        if step.step not in SLURMS_OWN_STEPS:
             launched[step.node].append(step)
     tasks = {name: _tasks_at_once(launched[name]) for name in {record.node for record in (*steps, *nodes)}}
     needs = []

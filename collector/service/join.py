@@ -17,7 +17,7 @@ from typing import NamedTuple
 from jobacct.collector.config import Settings
 from jobacct.collector.core.ending import end_of, start_of
 from jobacct.collector.core.errors import JobacctError, UnavailableError, describe_fault
-from jobacct.collector.core.identity import job_label
+from jobacct.collector.core.identity import ONE_NODE_STEPS, job_label
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.history import journal
 from jobacct.collector.history.grouping import CLOCK_SLACK_S, distance_s
@@ -58,7 +58,7 @@ def _key_of(record: StepRecord) -> _Key | None:
     """None if it is for other nodes to ask. However wide a job is and however many steps it has, few do."""
     if record.uid is None or not re.fullmatch("[0-9]+", record.job):
         return None
-    if record.step in ("batch", "interactive"):
+    if record.step in ONE_NODE_STEPS:
         place = 0
     elif record.step in ("0", "0+0"):
         place = min((task.node_id for task in record.tasks), default=2)

@@ -22,10 +22,8 @@ def _use(plugin: str) -> None:
     else:
         Cluster().configure(JobAcctGatherType=f"jobacct_gather/{plugin}")
     mapped = run(["srun", "sh", "-c", "cat /proc/$PPID/maps"]).output
-    if (loaded := set(re.findall(r"jobacct_gather_(\w+)\.so", mapped))) != {
-        plugin,
-        *["cgroup"] * (plugin == "jobacct"),
-    }:
+    expected = {"jobacct", "cgroup"} if plugin == "jobacct" else {plugin}  # ours wraps the stock one
+    if (loaded := set(re.findall(r"jobacct_gather_(\w+)\.so", mapped))) != expected:
         raise Failed(f"slurmstepd loaded {loaded} in place of jobacct_gather/{plugin}")
 
 

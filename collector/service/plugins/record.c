@@ -163,10 +163,10 @@ static void put_counter(struct record *record, enum direction direction, enum tr
 	set_tres(record, direction, tres, value, value);
 }
 
-static void put_level(struct record *record, enum tres tres, const uint64_t now_and_peak[2], bool complete,
+static void put_level(struct record *record, enum tres tres, uint64_t now, uint64_t peak, bool complete,
 		      enum level level)
 {
-	uint64_t stock = get(slot(record, IN, TOTAL, tres), 8), now = now_and_peak[0], peak = now_and_peak[1];
+	uint64_t stock = get(slot(record, IN, TOTAL, tres), 8);
 
 	if (!complete || peak == UNKNOWN)
 		peak = larger(peak, get(slot(record, IN, MOST, tres), 8));
@@ -184,8 +184,8 @@ void put_usage(struct record *record, const struct reading *reading, enum level 
 	put_counter(record, IN, TRES_DISK, of[READ], complete);
 	put_counter(record, OUT, TRES_DISK, of[WRITTEN], complete);
 	put_counter(record, IN, TRES_PAGES, of[FAULTS], complete);
-	put_level(record, TRES_MEM, &of[MEMORY], complete, level);
-	put_level(record, TRES_VMEM, &of[VIRTUAL], complete, level);
+	put_level(record, TRES_MEM, of[MEMORY], of[MEMORY_PEAK], complete, level);
+	put_level(record, TRES_VMEM, of[VIRTUAL], of[VIRTUAL_PEAK], complete, level);
 	if (of[FREQUENCY_KHZ] != UNKNOWN)
 		put(record->frame + FREQUENCY, 4, of[FREQUENCY_KHZ]);
 }
