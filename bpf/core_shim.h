@@ -12,10 +12,12 @@ typedef long long int64_t;
 /* The verifier checks a global function once, not at every call in every turn of a loop. */
 #define FUNCTION __attribute__((noinline))
 #define LOOP _Pragma("clang loop unroll(disable)")
+#define WITH_FAMILIES /* they are founded by the iterator, which BCC lacks */
 
 static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)1;
 static long (*const bpf_map_update_elem)(void *map, const void *key, const void *value, uint64_t flags) = (void *)2;
 static long (*const bpf_map_delete_elem)(void *map, const void *key) = (void *)3;
+static uint64_t (*const bpf_get_current_pid_tgid)(void) = (void *)14;
 static uint64_t (*const bpf_get_current_task)(void) = (void *)35;
 static uint64_t (*const bpf_get_current_cgroup_id)(void) = (void *)80;
 static long (*const bpf_probe_read_user)(void *to, uint32_t size, const void *from) = (void *)112;
@@ -50,6 +52,7 @@ struct task_struct {
 	int tgid, exit_code, wake_cpu;
 	uint64_t start_boottime, real_start_time; /* RHEL 8 has the second */
 	unsigned long maj_flt;
+	uint64_t utime, stime;
 	char comm[16];
 	struct task_struct *group_leader, *real_parent;
 	struct signal_struct *signal;

@@ -5,7 +5,7 @@ import itertools
 import mmap
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jobacct.bpf.libbpf import BpfError, check, ffi, library
@@ -60,9 +60,9 @@ class Hooks:
 
     def _attach_memory(self, shared_id: int | None) -> None:
         fd = None if shared_id is None else open_by_id(_MEMORY_LINK, shared_id)
-        if fd is None:
-            fd = self._lib.bpf_raw_tracepoint_open(ffi.NULL, self._fds["prog:memory"])
-        if fd >= 0:
+        if fd is not None:
+            self._fds[_MEMORY_LINK] = fd
+        elif (fd := self._lib.bpf_raw_tracepoint_open(ffi.NULL, self._fds["prog:memory"])) >= 0:
             self._fds[_MEMORY_LINK] = fd
             self._registry.publish(self._fds)
 
@@ -128,9 +128,12 @@ class Hooks:
             check(self._lib.bpf_map_update_elem(fd, key, ffi.new("struct watchers *", [handles]), 0), "watch a cgroup")
 
     def watch(
-        self, cgroup_id: int, flags: int, step: int = 0, events: tuple[int, Callable[[Any], None]] | None = None
+        self, cgroup_id: int | None, flags: int, step: int = 0, events: tuple[int, Callable[[Any], None]] | None = None
     ) -> Any:
-        """Start counting for a cgroup. One watch, the step's, has `events`: a ring buffer's size and its reader."""
+        """Start counting for a cgroup or, with None, for the family that `found` will give it.
+
+        One watch, the step's, has `events`: a ring buffer's size and its reader.
+        """
         slots = self._lib.WATCH_SLOTS
         with self._registry.mutex():
             slot = next((n for n in range(1, slots) if n not in self._watches and self._registry.take(n)), None)
@@ -139,15 +142,31 @@ class Hooks:
             self._node.highest_slot = max(self._node.highest_slot, slot)
             self._clear(slot)
             watch = self._watches[slot] = self._map_slot(slot)
-            watch.cgroup_id, watch.step, watch.pid_ns = cgroup_id, step, self._pid_ns
+            watch.cgroup_id, watch.step, watch.pid_ns = cgroup_id or self._lib.FOUNDER_KEY, step, self._pid_ns
             watch.flags = flags | (self._lib.WATCH_EVENTS if events else 0)
             if events:
                 self.ring = Ring(self._fds["map:rings"], slot, *events)
                 self.ring.wait_until_installed()
             watch.handle = (self._node.handle % (2**31 // slots - 1) + 1) * slots + slot
-            self._set_watchers(cgroup_id, [*self._watchers(cgroup_id), watch.handle])
-            self._node.handle = (self._node.handle + 1) % 2**32
+            if cgroup_id:
+                self._set_watchers(cgroup_id, [*self._watchers(cgroup_id), watch.handle])
+            else:
+                watch.flags |= self._lib.WATCH_FAMILY
+                self._node.flags |= self._lib.WATCH_FAMILY
+            self._new_generation()
         return watch
+
+    def _new_generation(self) -> None:
+        self._node.handle = (self._node.handle + 1) % 2**32
+
+    def found(self, founders: Mapping[int, Any]) -> None:
+        """Make each of these pids the first process of a task's watch, and a member of that task's step."""
+        with self._registry.mutex(), contextlib.ExitStack() as keys:
+            for pid, watch in founders.items():
+                self._set_watchers(self._lib.FOUNDER_KEY + pid, [watch.handle, watch.step])
+                keys.callback(self._set_watchers, self._lib.FOUNDER_KEY + pid, [])
+            self._enrol()
+            self._new_generation()
 
     def unwatch(self, watch: Any) -> None:
         """The pointer is invalid afterwards."""
@@ -177,13 +196,18 @@ class Hooks:
         with self._registry.mutex():
             for watch in self._watches.values():
                 watch.flags |= self._lib.WATCH_ADOPT
-            self._node.reader = self._reader()
             try:
-                self.visit()
+                self._enrol()
             finally:
-                self._node.reader = 0
                 for watch in self._watches.values():
                     watch.flags &= ~self._lib.WATCH_ADOPT
+
+    def _enrol(self) -> None:
+        self._node.reader = self._reader()
+        try:
+            self.visit()
+        finally:
+            self._node.reader = 0
 
     def _reader(self) -> int:
         return self._pid_ns << 32 | threading.get_native_id()

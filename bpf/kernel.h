@@ -115,6 +115,9 @@ INLINE void read_counters(uint64_t task, struct counters *counters)
 	counters->write_bytes = READ64(task, task_struct, ioac.write_bytes);
 	counters->cancelled_write_bytes = READ64(task, task_struct, ioac.cancelled_write_bytes);
 	counters->maj_flt = READ64(task, task_struct, maj_flt);
+	counters->runtime_ns = runtime_ns_of(task);
+	counters->user_ns = READ64(task, task_struct, utime);
+	counters->system_ns = READ64(task, task_struct, stime);
 }
 
 INLINE uint32_t wait_status_of(uint64_t task)

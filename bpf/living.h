@@ -51,6 +51,9 @@ FUNCTION int add_sighting(uint32_t handle, struct sighting *seen)
 	living->counters.write_bytes += seen->counters.write_bytes;
 	living->counters.cancelled_write_bytes += seen->counters.cancelled_write_bytes;
 	living->counters.maj_flt += seen->counters.maj_flt;
+	living->counters.runtime_ns += seen->counters.runtime_ns;
+	living->counters.user_ns += seen->counters.user_ns;
+	living->counters.system_ns += seen->counters.system_ns;
 	living->anon_pages += seen->anon_pages;
 	living->vm_pages += seen->vm_pages;
 	living->processes += seen->first_of_process;
@@ -60,7 +63,7 @@ FUNCTION int add_sighting(uint32_t handle, struct sighting *seen)
 }
 
 /* `seen` has the thread's figures. Returns the handle of the step that wants a row for it, or 0. */
-FUNCTION int count_thread(uint64_t task, struct sighting *seen, uint64_t runtime_ns, uint64_t pass)
+FUNCTION int count_thread(uint64_t task, struct sighting *seen, uint64_t pass)
 {
 	struct thread *thread = POOLED_LOOKUP(threads, &task);
 	struct process *process;
@@ -80,8 +83,8 @@ FUNCTION int count_thread(uint64_t task, struct sighting *seen, uint64_t runtime
 	}
 	if (!seen->first_of_process)
 		seen->anon_pages = seen->vm_pages = 0;
-	seen->busy = runtime_ns != thread->seen_ns;
-	thread->seen_ns = runtime_ns;
+	seen->busy = seen->counters.runtime_ns != thread->seen_ns;
+	thread->seen_ns = seen->counters.runtime_ns;
 	EACH_HANDLE(i, &process->chain)
 		listing |= add_sighting(process->chain.handle[i], seen);
 	return listing;
@@ -94,6 +97,9 @@ INLINE void sight(struct task_struct *task, struct sighting *seen)
 
 	*seen = (struct sighting){.reader_task = bpf_get_current_task(), .cpu = task->wake_cpu};
 	seen->counters.maj_flt = task->maj_flt;
+	seen->counters.runtime_ns = task->se.sum_exec_runtime;
+	seen->counters.user_ns = task->utime;
+	seen->counters.system_ns = task->stime;
 	if (HAS_FIELD(task_struct, ioac.rchar)) {
 		seen->counters.rchar = task->ioac.rchar;
 		seen->counters.wchar = task->ioac.wchar;
@@ -149,13 +155,15 @@ INLINE void visit_thread(struct task_struct *task, uint64_t pass, void *seq)
 	address = read_u64((uint64_t)&room.address); /* now a number, which a global function can take */
 	/* Only the adopter's pass, and only its processes: two CPUs that move one process at once would both count it. */
 	if (node && node->reader && is_reader(node->reader) && !(task->flags & TASK_IS_EXITING)) {
+		uint64_t founder = node->flags & WATCH_FAMILY ? founder_key_of(address, node->reader) : 0;
+
 		room.adopters.length = 0;
 		extend_chain(&room.adopters, cgroup_of(address), WATCH_ADOPT, WATCH_ADOPT);
-		if (room.adopters.length)
-			enrol(address, READ64(address, task_struct, real_parent));
+		if (room.adopters.length || founder)
+			enrol(address, READ64(address, task_struct, real_parent), founder);
 	}
 	sight(task, &room.seen);
-	step = count_thread(address, &room.seen, task->se.sum_exec_runtime, pass);
+	step = count_thread(address, &room.seen, pass);
 	if (step) {
 		fill_row(&room.row, address, step);
 		bpf_seq_write(seq, &room.row, sizeof(room.row));

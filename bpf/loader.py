@@ -1,6 +1,7 @@
 """Loads and attaches the CO-RE object with libbpf."""
 
 import errno
+import functools
 import os
 import zlib
 from contextlib import ExitStack
@@ -27,15 +28,21 @@ class Loader(Protocol):
         """
 
 
+@functools.cache
+def _compiled() -> tuple[bytes, int]:
+    """Read once, so that a service goes on with its own programs when an upgrade replaces the file."""
+    with open(_OBJECT, "rb") as file:
+        return (code := file.read()), zlib.crc32(code)
+
+
 class LibbpfLoader:
     def __init__(self) -> None:
         if not os.path.exists(_KERNEL_TYPES):
             raise BpfError(f"this kernel has no BTF ({_KERNEL_TYPES})", "use one built with CONFIG_DEBUG_INFO_BTF")
-        with open(_OBJECT, "rb") as file:
-            self._code = file.read()
+        self._code, self._checksum = _compiled()
 
     def build_name(self) -> str:
-        return f"libbpf-{zlib.crc32(self._code):08x}"
+        return f"libbpf-{self._checksum:08x}"
 
     def load(self) -> dict[str, int]:
         try:

@@ -11,6 +11,7 @@ struct batch {
 	uint64_t owner;      /* the memcg, or its lruvec */
 	uint64_t cgroup_id;  /* of the task that made the change */
 	uint32_t generation; /* of the watches when the chain was found */
+	uint32_t pid;        /* of that task, if the node has families */
 	int anon_pages;
 	int shmem_pages;
 	struct chain chain;
@@ -88,12 +89,13 @@ FUNCTION int find_payers(struct batch *batch, uint64_t memcg)
 	if (!READ32(READ64(cgroup, cgroup, root), cgroup_root, hierarchy_id)) /* v1's ids are another series */
 		extend_chain(&batch->chain, cgroup, both, both);
 	extend_chain(&batch->chain, cgroup_of(bpf_get_current_task()), both, WATCH_MEMORY);
+	inherit(&batch->chain, bpf_get_current_task(), WATCH_FAMILY | WATCH_MEMORY);
 	return 0;
 }
 
 INLINE void memory_changes(uint64_t owner, int owner_is_lruvec, int item, int pages)
 {
-	uint32_t zero = 0;
+	uint32_t zero = 0, pid;
 	struct watch *node;
 	struct batch *batch;
 	uint64_t cgroup_id;
@@ -106,8 +108,10 @@ INLINE void memory_changes(uint64_t owner, int owner_is_lruvec, int item, int pa
 	if (!batch || !node)
 		return;
 	cgroup_id = bpf_get_current_cgroup_id();
-	if (batch->owner != owner || batch->cgroup_id != cgroup_id || batch->generation != node->handle) {
+	pid = node->flags & WATCH_FAMILY ? bpf_get_current_pid_tgid() >> 32 : 0;
+	if (batch->owner != owner || batch->cgroup_id != cgroup_id || batch->generation != node->handle || batch->pid != pid) {
 		pass_on(batch);
+		batch->pid = pid;
 		batch->owner = owner;
 		batch->cgroup_id = cgroup_id;
 		batch->generation = node->handle;

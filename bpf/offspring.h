@@ -48,7 +48,25 @@ INLINE void add_counters(struct counters *total, struct counters *more)
 	ADD(total->write_bytes, more->write_bytes);
 	ADD(total->cancelled_write_bytes, more->cancelled_write_bytes);
 	ADD(total->maj_flt, more->maj_flt);
+	ADD(total->runtime_ns, more->runtime_ns);
+	ADD(total->user_ns, more->user_ns);
+	ADD(total->system_ns, more->system_ns);
 }
+
+INLINE struct process *process_of(uint64_t task)
+{
+	uint64_t id = process_id_of(task);
+
+	return POOLED_LOOKUP(processes, &id);
+}
+
+#ifdef WITH_FAMILIES
+#include "families.h"
+#else
+#define inherit(chain, task, flags)
+#define found_family(chain, founder)
+#define credit_teardown(process, cpu_ns)
+#endif
 
 /* Fill in the event as the watch's collector should see it. */
 FUNCTION int describe(struct event *event, struct process *process, uint64_t task, uint32_t handle)
@@ -170,23 +188,32 @@ FUNCTION int add_process(uint64_t id, uint64_t task, uint64_t parent, struct cha
 	return POOLED_INSERT(processes, &id, &process);
 }
 
-/* Start to follow a thread if its cgroup is watched, or bring its process up to date with its cgroup. */
-FUNCTION int enrol(uint64_t task, uint64_t parent)
+/* Apart from `enrol`, whose deepest calls use all the 512 bytes of stack that Linux 6.1 allows. */
+FUNCTION int add_thread(uint64_t task, uint64_t id)
+{
+	struct thread thread = {.process = id};
+
+	return POOLED_INSERT(threads, &task, &thread);
+}
+
+/* Start to follow a thread if it is watched, or bring its process up to date. `founder` is its key, if it is one. */
+FUNCTION int enrol(uint64_t task, uint64_t parent, uint64_t founder)
 {
 	uint64_t id = process_id_of(task);
 	struct process *process = POOLED_LOOKUP(processes, &id);
-	struct thread thread = {.process = id};
 	struct chain chain = {};
 	int created = 0, error;
 
 	extend_chain(&chain, cgroup_of(task), 0, 0);
+	inherit(&chain, process ? task : parent, WATCH_FAMILY);
+	found_family(&chain, founder);
 	if (!process) {
 		if (!chain.length)
 			return 0;
 		created = !add_process(id, task, parent, &chain);
 		process = POOLED_LOOKUP(processes, &id);
 	}
-	error = process ? POOLED_INSERT(threads, &task, &thread) : -1;
+	error = process ? add_thread(task, id) : -1;
 	if (!process || (error && error != ALREADY_THERE)) {
 		if (created)
 			POOLED_DELETE(processes, &id);
@@ -201,13 +228,6 @@ FUNCTION int enrol(uint64_t task, uint64_t parent)
 		ADD(process->unfreed_threads, 1);
 	}
 	return process->ended && !created ? 0 : move_process(process, task, &chain, created);
-}
-
-INLINE struct process *process_of(uint64_t task)
-{
-	uint64_t id = process_id_of(task);
-
-	return POOLED_LOOKUP(processes, &id);
 }
 
 FUNCTION int raise_vm_peak(uint32_t handle, uint64_t pages)
@@ -284,7 +304,7 @@ FUNCTION int thread_exits(uint64_t task)
 	if (!process)
 		return stranger_exits(task);
 	read_counters(task, &counters);
-	runtime_ns = runtime_ns_of(task);
+	runtime_ns = counters.runtime_ns;
 	note_peaks(process, task);
 	ADD(process->cpu_ns, runtime_ns);
 	ADD(process->rchar, counters.rchar);
@@ -321,6 +341,7 @@ FUNCTION int forget_thread(uint64_t task, uint64_t id, uint64_t last_cpu_ns)
 	if (POOLED_DELETE(threads, &task) || !process)
 		return 0;
 	ADD(process->cpu_ns, last_cpu_ns);
+	credit_teardown(process, last_cpu_ns);
 	ADD(process->unfreed_threads, -1);
 	if (FRESH(process->unfreed_threads) > 0)
 		return 0;
@@ -361,7 +382,7 @@ INLINE void thread_is_made(uint64_t task)
 	 */
 	if (known && (known->exited || known->process != process_id_of(task)))
 		forget_thread(task, known->process, 0);
-	enrol(task, bpf_get_current_task());
+	enrol(task, bpf_get_current_task(), 0);
 }
 
 FUNCTION int send_exec(uint32_t handle)

@@ -7,13 +7,15 @@
 #define ARGV_BYTES 1024
 #define BUSY_CPUS 4           /* a power of two */
 #define MEMORY_BATCH_PAGES 16
+#define FOUNDER_KEY 0x4000000000000000 /* plus a pid, in place of a cgroup's id: the first process of a family */
 
 enum watch_flag {
 	WATCH_EVENTS = 1,    /* has a ring buffer */
 	WATCH_MEMORY = 2,
 	WATCH_OWN_MEMCG = 4, /* the memory controller is on for this cgroup */
 	WATCH_LIST = 8,      /* the iterator writes a row for each process */
-	WATCH_ADOPT = 16     /* the iterator enrols what it finds here */
+	WATCH_ADOPT = 16,    /* the iterator enrols what it finds here */
+	WATCH_FAMILY = 32    /* has no cgroup, and is inherited at fork. Slot 0: the node has had such a watch */
 };
 
 enum event_kind { EVENT_START = 1, EVENT_EXEC, EVENT_END, EVENT_FREED, EVENT_LEFT, EVENT_ALARM, EVENT_ROW };
@@ -26,6 +28,9 @@ struct counters {
 	uint64_t write_bytes;
 	uint64_t cancelled_write_bytes;
 	uint64_t maj_flt;
+	uint64_t runtime_ns;
+	uint64_t user_ns; /* these two are sampled at ticks, and serve only to divide the run time */
+	uint64_t system_ns;
 };
 
 /* Zeroed by the reader, then filled by its pass of the iterator. */
@@ -40,8 +45,8 @@ struct living {
 };
 
 /*
- * One collector's interest in one cgroup and all below it. Watches sit in an array that Python maps, so that it can
- * change one field without racing the kernel for the others.
+ * One collector's interest in one cgroup and all below it, or in a family of processes. Watches sit in an array that
+ * Python maps, so that it can change one field without racing the kernel for the others.
  */
 struct watch {
 	/* Written by Python. */

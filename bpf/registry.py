@@ -8,9 +8,11 @@ N. These are open-file-description locks: they die with their holder and need no
 
 import contextlib
 import fcntl
+import functools
 import os
 import stat
 import struct
+import threading
 import time
 from collections.abc import Iterator
 
@@ -21,22 +23,45 @@ _MUTEX_PATIENCE_S = 20
 _FLOCK = struct.Struct("hhqqi4x")
 
 
+class _InThisProcess:
+    """What a process with thousands of watches need not ask the kernel, whose list of locks is searched in turn."""
+
+    def __init__(self) -> None:
+        self.slots: set[int] = set()
+        self.mutex = threading.Lock()
+
+
+_here: dict[tuple[int, int], _InThisProcess] = {}  # by the file's device and inode
+os.register_at_fork(after_in_child=_here.clear)
+
+
 class Registry:
     def __init__(self, build_name: str | None) -> None:
         """With no name, a registry that nobody shares."""
         self._fd = os.memfd_create("jobacct-registry") if build_name is None else _open(build_name)
+        self._here, self._slots, info = _InThisProcess(), set[int](), os.fstat(self._fd)
+        if build_name is not None:
+            self._here = _here.setdefault((info.st_dev, info.st_ino), self._here)
 
     def close(self) -> None:
+        self._here.slots -= self._slots
         os.close(self._fd)
 
     def take(self, slot: int) -> bool:
+        """False also if it is ours already."""
+        if slot in self._here.slots:
+            return False
         try:
             fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, slot, 1, 0))
         except (BlockingIOError, PermissionError):
             return False
+        self._slots.add(slot)
+        self._here.slots.add(slot)
         return True
 
     def give_up(self, slot: int) -> None:
+        self._slots.discard(slot)
+        self._here.slots.discard(slot)
         fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, slot, 1, 0))
 
     def others_are_here(self) -> bool:
@@ -47,15 +72,18 @@ class Registry:
     def mutex(self, patience_s: float = _MUTEX_PATIENCE_S) -> Iterator[None]:
         """Raises TimeoutError rather than wait for ever on a collector that somebody stopped."""
         deadline, pause = time.monotonic() + patience_s, 0.0005
-        while not self.take(0):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"another collector has kept the lock in {FOLDER} for {patience_s:g} s")
-            time.sleep(pause)
-            pause = min(pause * 1.5, 0.05)
-        try:
+        refusal = TimeoutError(f"another collector has kept the lock in {FOLDER} for {patience_s:g} s")
+        if not self._here.mutex.acquire(timeout=patience_s):  # threads queue here, where polling would starve some
+            raise refusal
+        with contextlib.ExitStack() as held:
+            held.callback(self._here.mutex.release)
+            while not self.take(0):
+                if time.monotonic() > deadline:
+                    raise refusal
+                time.sleep(pause)
+                pause = min(pause * 1.5, 0.05)
+            held.callback(self.give_up, 0)
             yield
-        finally:
-            self.give_up(0)
 
     def ids(self) -> dict[str, int]:
         boot, *entries = os.pread(self._fd, 4096, 0).decode(errors="replace").partition("\n")[0].split(" ")
@@ -75,6 +103,7 @@ def open_by_id(name: str, number: int) -> int | None:
     return fd if fd >= 0 else None
 
 
+@functools.cache
 def _boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id", "rb") as file:
         return file.read().decode().strip()

@@ -30,7 +30,7 @@ SEC("tp_btf/cgroup_attach_task") int jobacct_move(uint64_t *context)
 
 	/* Threads that move alone stay within their process's subtree. */
 	if ((uint8_t)ARGUMENT(3) && !(READ32(task, task_struct, flags) & TASK_IS_EXITING))
-		enrol(task, READ64(task, task_struct, real_parent));
+		enrol(task, READ64(task, task_struct, real_parent), 0);
 	return 0;
 }
 

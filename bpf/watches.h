@@ -8,7 +8,7 @@
 #define FORGET(pointer) /* for a loader without global functions, whose arguments the verifier knows nothing of */
 #endif
 
-/* The watches on a cgroup and its ancestors, nearest first. */
+/* The watches on a cgroup and its ancestors, nearest first, and then those of the process's families. */
 struct chain {
 	uint32_t length;
 	uint32_t handle[CHAIN_LENGTH];
@@ -49,6 +49,22 @@ FUNCTION int chain_has(struct chain *chain, uint32_t handle)
 	return 0;
 }
 
+INLINE void append_watch(struct chain *chain, uint32_t handle, uint32_t mask, uint32_t wanted)
+{
+	struct watch *watch = handle ? watch_of(handle) : 0;
+
+	if (!watch || (watch->flags & mask) != wanted)
+		return;
+	if (FRESH(chain->length) < CHAIN_LENGTH) {
+		chain->handle[FRESH(chain->length) & (CHAIN_LENGTH - 1)] = handle;
+		chain->length++;
+		FORGET(chain);
+	} else {
+		ADD(watch->untracked, 1);
+		watch->crowded = 1;
+	}
+}
+
 FUNCTION int append_watchers(struct chain *chain, uint64_t cgroup, uint32_t mask, uint32_t wanted)
 {
 	uint64_t id = READ64(READ64(cgroup, cgroup, kn), kernfs_node, id);
@@ -57,21 +73,8 @@ FUNCTION int append_watchers(struct chain *chain, uint64_t cgroup, uint32_t mask
 	FORGET(chain);
 	if (!chain || !watchers)
 		return 0;
-	LOOP for (int i = 0; i < WATCHES_PER_CGROUP; i++) {
-		uint32_t handle = watchers->handle[i];
-		struct watch *watch = handle ? watch_of(handle) : 0;
-
-		if (!watch || (watch->flags & mask) != wanted)
-			continue;
-		if (FRESH(chain->length) < CHAIN_LENGTH) {
-			chain->handle[FRESH(chain->length) & (CHAIN_LENGTH - 1)] = handle;
-			chain->length++;
-			FORGET(chain);
-		} else {
-			ADD(watch->untracked, 1);
-			watch->crowded = 1;
-		}
-	}
+	LOOP for (int i = 0; i < WATCHES_PER_CGROUP; i++)
+		append_watch(chain, watchers->handle[i], mask, wanted);
 	return 0;
 }
 

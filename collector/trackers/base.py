@@ -28,6 +28,7 @@ class Setup(NamedTuple):
     table: ProcessTable
     settings: Settings
     ring_bytes: int
+    family: bool = False  # it has no cgroup, and its tasks come held before exec
 
 
 class Tracker(ABC):
@@ -38,6 +39,7 @@ class Tracker(ABC):
     next_drain_s: float | None = None  # when to call `drain` even if no descriptor is ready
     blind_spot: str | None = None  # why even the step's totals may fall short; the record is then incomplete
     remark: str | None = None  # for the record's notes
+    polls = False  # it knows only what it sees when it is read
 
     @classmethod
     def keep_ready(cls, settings: Settings) -> Callable[[], None]:

@@ -1,9 +1,11 @@
 """The eBPF tracker for kernels without BTF: the same events, but the living and their memory come from /proc."""
 
+from collections.abc import Collection
 from typing import Any
 
 from jobacct.bpf.bcc_loader import BccLoader
 from jobacct.bpf.libbpf import ffi
+from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.host import procfs
 from jobacct.collector.host.procfs import TICKS_PER_S
 from jobacct.collector.trackers import procstat
@@ -21,9 +23,7 @@ class _Events(EventReader):
         start_ticks = event.start_ns * TICKS_PER_S // 10**9
         if found := self._table.living.pop((event.pid, start_ticks), None):
             self._table.living[event.id] = found
-        node = super()._start(event)
-        node.start_ticks = start_ticks
-        return node
+        return super()._start(event)
 
 
 class BccTracker(BpfTracker):
@@ -31,6 +31,8 @@ class BccTracker(BpfTracker):
     _loader, _event_reader = BccLoader, _Events
 
     def __init__(self, setup: Setup) -> None:
+        if setup.step.cgroup is None:
+            raise UnavailableError("it needs a cgroup for the step")
         self._scan = ProcScan(setup.step)
         self._cpu_s: dict[int, float | None] = {}  # by pid, at the last reading
         self._largest: dict[Scope, int] = {}  # the highest peak of any one living process
@@ -48,7 +50,7 @@ class BccTracker(BpfTracker):
     def _adopt(self) -> None:
         self._list()
 
-    def _visit(self) -> None:
+    def _visit(self, watches: Collection[Any]) -> None:
         seen: dict[int, tuple[Any, procstat.MemorySizes | None]] = {}
         cpu_before, self._cpu_s = self._cpu_s, {}
         for scope, watch in self._watches.items():

@@ -47,7 +47,7 @@ class BpfTracker(Tracker):
     _event_reader = EventReader
 
     def __init__(self, setup: Setup) -> None:
-        if setup.step.cgroup is None:
+        if setup.step.cgroup is None and not setup.family:
             raise UnavailableError("it needs a cgroup for the step")
         if os.geteuid() != 0:
             raise UnavailableError("it needs root")
@@ -58,6 +58,8 @@ class BpfTracker(Tracker):
         self._joined_late: set[Scope] = set()
         self._sampled: set[Scope] = set()  # seen running by a periodic sample
         self._has_new_tasks = False
+        self._founders: list[Scope] = []  # tasks of a family that the kernel has yet to be told of
+        self._lone_cpu_s = 0.0
         with _translated():
             self._lib = library()
             self._events = self._event_reader(setup.table)
@@ -78,21 +80,24 @@ class BpfTracker(Tracker):
         return hooks.close
 
     def _watch(self, scope: Scope, **options: Any) -> Any:
-        assert scope.cgroup
         flags = self._lib.WATCH_MEMORY if self._hooks.follows_memory else 0
         flags |= self._lib.WATCH_OWN_MEMCG if has_memcg(scope.cgroup) else 0
-        watch = self._watches[scope] = self._hooks.watch(scope.cgroup.id, flags, **options)
+        watch = self._watches[scope] = self._hooks.watch(scope.cgroup.id if scope.cgroup else None, flags, **options)
         return watch
 
     def add_task(self, task: Scope) -> None:
         self._has_new_tasks = True
-        if task.cgroup is None:
+        if self._step.cgroup and not task.cgroup:
             self._by_ancestry.append(task)
             return
         with _translated():
             self._events.tasks[self._watch(task, step=self._watches[self._step].handle).handle] = task
+        self._founders += [task] * (not task.cgroup)
 
     def task_began(self, task: Scope, may_have_run: bool) -> None:
+        if not self._step.cgroup:
+            self._found(task)
+            return
         if may_have_run:
             if self._has_new_tasks:  # one pass over the node serves all the tasks that were added together
                 self._adopt()
@@ -101,6 +106,23 @@ class BpfTracker(Tracker):
                 self._seed_memory(task)
         if task.cgroup is None:
             assign_family(self._table, task)
+
+    def _found(self, task: Scope) -> None:
+        """One pass over the node serves all the tasks whose pids are known by now."""
+        if founders := {one.pid: self._watches[one] for one in self._founders if one.pid}:
+            self._founders = [one for one in self._founders if not one.pid]
+            with _translated():
+                self._hooks.found(founders)
+        watch = self._watches[task]
+        if watch.crowded or self._watches[self._step].crowded:
+            raise UnavailableError(f"process {task.pid} is in too many steps already", "nest fewer runs")
+        if not watch.started:
+            raise UnavailableError(f"process {task.pid} ended before it could be followed")
+
+    def before_reaping(self, task: Scope) -> None:
+        """The zombie's clock spares a family of one the wait for its last CPU time."""
+        if not self._step.cgroup and task.pid and self._watches[self._step].started == 1:
+            self._lone_cpu_s = procstat.cpu_clock_s(task.pid) or 0.0
 
     def adopt_step(self) -> None:
         self._catch_up()  # tasks that came since we opened have had an event each, and now get another
@@ -154,10 +176,11 @@ class BpfTracker(Tracker):
             self._table.flush(now_s())
 
     def finish(self) -> None:
-        """A process's last CPU time comes an RCU grace period after it is reaped. A lone one's is the cgroup's."""
+        """A process's last CPU time comes an RCU grace period after it is reaped. A lone one's is known already."""
         deadline = time.monotonic() + _LAST_EVENTS_S
         self._catch_up()
-        while self._table.waiting and self._table.count > 1 and time.monotonic() < deadline:
+        is_known = self._table.count == 1 and (self._step.cgroup or self._lone_cpu_s)
+        while self._table.waiting and not is_known and time.monotonic() < deadline:
             time.sleep(0.002)
             self._catch_up()
 
@@ -165,7 +188,7 @@ class BpfTracker(Tracker):
         # The ended are read before the living, so a thread that exits between is missed for once, never doubled.
         before = {scope: (_counters(watch.ended), watch.anon_pages) for scope, watch in self._watches.items()}
         with _translated():
-            self._visit()
+            self._visit(self._watches.values())
         self._catch_up()
         step = self._watches[self._step]
         self.lost_events = step.lost + step.untracked
@@ -176,22 +199,19 @@ class BpfTracker(Tracker):
         return readings
 
     def read_tasks(self, tasks: Collection[Scope]) -> dict[Scope, ScopeReading]:
-        """Tasks with no process left need no pass over the node's threads."""
         if not all(task in self._watches and self._watches[task].flags & self._lib.WATCH_MEMORY for task in tasks):
             return self.read(new_interval=False)
         watches = {task: self._watches[task] for task in tasks}
-        is_busy = any(watch.running > 0 or watch.untracked for watch in watches.values())
         before = {task: (_counters(watch.ended), watch.anon_pages) for task, watch in watches.items()}
-        for watch in watches.values():
-            watch.living = ffi.new("struct living *")[0]
-        if is_busy:
-            with _translated():
-                self._visit()
+        with _translated():
+            self._visit(watches.values())
         return {task: self._reading(task, *before[task], new_interval=False) for task in tasks}
 
     def _reading(self, scope: Scope, ended: tuple[int, ...], anon_before: int, new_interval: bool) -> ScopeReading:
         watch = self._watches[scope]
         figures = _totals(watch, ended, "sampled" if watch.untracked else "exact")
+        if not scope.cgroup:
+            figures |= _cpu_times(watch, ended, self._lone_cpu_s if watch.started else 0)
         if watch.crowded:
             figures["memory.peak_bytes"] = watch.peak_pages * PAGE, "sampled"
         elif watch.flags & self._lib.WATCH_MEMORY:
@@ -204,9 +224,13 @@ class BpfTracker(Tracker):
             self._sampled.add(scope)
         return ScopeReading(figures, tuple(watch.living.busy_cpu)[: watch.living.busy_threads])
 
-    def _visit(self) -> None:
-        """Fill each watch's `living`."""
-        self._hooks.visit()
+    def _visit(self, watches: Collection[Any]) -> None:
+        """Fill these watches' `living`. If they have no process left, that takes no pass over the node's threads."""
+        if any(map(_is_busy, watches)):
+            self._hooks.visit()
+            return
+        for watch in watches:
+            watch.living = ffi.new("struct living *")[0]
 
     def _memory(self, watch: Any, new_interval: bool) -> Figures:
         source: Source = "exact" if watch.flags & self._lib.WATCH_OWN_MEMCG else "attributed"
@@ -252,7 +276,8 @@ class BpfTracker(Tracker):
     def _list(self) -> dict[int, tuple[Living, int]]:
         step = self._watches[self._step]
         self._catch_up()
-        known: set[object] = set(self._table.living)
+        if not (known := set[object](self._table.living)) and not _is_busy(step):
+            return {}
         step.flags |= self._lib.WATCH_LIST
         try:
             with _translated():
@@ -296,14 +321,33 @@ class BpfTracker(Tracker):
             self._hooks.close()
 
 
+def _is_busy(watch: Any) -> bool:
+    return bool(watch.running > 0 or watch.untracked)
+
+
 def _counters(counters: Any) -> tuple[int, ...]:
     written = counters.write_bytes - counters.cancelled_write_bytes
-    return counters.rchar, counters.wchar, counters.read_bytes, written, counters.maj_flt
+    times = counters.runtime_ns, counters.user_ns, counters.system_ns
+    return counters.rchar, counters.wchar, counters.read_bytes, written, counters.maj_flt, *times
+
+
+def _with_the_living(watch: Any, ended: tuple[int, ...]) -> list[int]:
+    return [sum(pair) for pair in zip(ended, _counters(watch.living.counters), strict=True)]
+
+
+def _cpu_times(watch: Any, ended: tuple[int, ...], at_least_s: float) -> Figures:
+    """The run time is divided as the ticks fell, which is how the kernel does it for a cgroup."""
+    *_, runtime_ns, user_ns, system_ns = _with_the_living(watch, ended)
+    total_s = max(runtime_ns / 1e9, at_least_s)
+    system_s = total_s * system_ns / (user_ns + system_ns or 1)
+    source: Source = "sampled" if watch.untracked else "attributed"
+    times = {"cpu.total_s": total_s, "cpu.user_s": total_s - system_s, "cpu.system_s": system_s}
+    return {key: (round(seconds, 6), source) for key, seconds in times.items()}
 
 
 def _totals(watch: Any, ended: tuple[int, ...], source: Source) -> Figures:
     living = watch.living
-    rchar, wchar, block_read, block_written, faults = map(sum, zip(ended, _counters(living.counters), strict=True))
+    rchar, wchar, block_read, block_written, faults, *_ = _with_the_living(watch, ended)
     figures: Figures = {
         "io.read_bytes": (rchar, source),
         "io.write_bytes": (wchar, source),

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from jobacct.bpf.libbpf import ffi, library
+from jobacct.collector.host.procfs import TICKS_PER_S
 from jobacct.collector.trackers import procstat
 from jobacct.collector.trackers.base import Living
 from jobacct.collector.trackers.table import Node, ProcessTable, Scope
@@ -40,7 +41,9 @@ class EventReader:
 
     def _start(self, event: Any) -> Node:
         task = self.tasks.get(event.task)
-        return self._table.start(event.id, event.parent, event.pid or None, _comm(event), event.start_ns / 1e9, task)
+        node = self._table.start(event.id, event.parent, event.pid or None, _comm(event), event.start_ns / 1e9, task)
+        node.start_ticks = event.start_ns * TICKS_PER_S // 10**9
+        return node
 
     def _exec(self, event: Any) -> None:
         event = ffi.cast(self._exec_event, event)

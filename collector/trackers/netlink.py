@@ -86,6 +86,7 @@ class _EventTotals:
 
 class NetlinkTracker(ScanningTracker[_EventTotals]):
     name = "netlink"
+    polls = True  # for memory
 
     def __init__(self, setup: Setup) -> None:
         if os.geteuid() != 0:

@@ -55,6 +55,7 @@ class _PolledTotals:
 
 class ProcTracker(ScanningTracker[_PolledTotals]):
     name = "proc"
+    polls = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup, _PolledTotals, with_zombies=True)

@@ -31,6 +31,7 @@ class ProcScan:
         self._strangers: set[int] = set()
         self.tasks: list[Scope] = []
         self._roots: dict[Key, Scope] = {}
+        self._starts: dict[Scope, int] = {}  # unknown for a task whose main process ended before we came
         self._groups: dict[int, tuple[int, Scope | None]] = {}  # by the pid of a member that led one: its start, task
         self._unmarked: set[Key] = set()
         self._stuck: set[Key] = set()
@@ -38,11 +39,12 @@ class ProcScan:
     def add_root(self, task: Scope) -> Stat | None:
         stat = procfs.status(task.pid) if task.pid else None
         if stat:
-            self._roots[stat.key] = task
+            self._roots[stat.key], self._starts[task] = task, stat.start_ticks
         return stat
 
     def remove_task(self, task: Scope) -> None:
         self.tasks.remove(task)
+        self._starts.pop(task, None)
         self._roots = {key: owner for key, owner in self._roots.items() if owner is not task}
 
     def take(
@@ -112,7 +114,7 @@ class ProcScan:
         for leader in (stat.group, stat.session):
             if leader in self._groups and leader != stat.pid and self._still_ours(leader):
                 return Sighting(stat, self._groups[leader][1])
-        marked = [task for (_, start), task in self._roots.items() if task.mark and start <= stat.start_ticks]
+        marked = [task for task in self.tasks if task.mark and self._starts.get(task, 0) <= stat.start_ticks]
         if marked and stat.key not in self._unmarked and (environment := self._environment(stat)):
             names = {entry.partition(b"=")[0] for entry in environment.split(b"\0")}
             for task in marked:

@@ -35,7 +35,7 @@ class Node:
     def __init__(self, process: Process, task: Scope | None, ancestors: tuple[str, ...]) -> None:
         self.process = process
         self.task = task
-        self.start_ticks: int | None = None  # as /proc has it; set by trackers that work without a cgroup
+        self.start_ticks: int | None = None  # as /proc has it
         self.ancestors = ancestors  # "comm[pid]", the parent first. Labels, so that the dead need not be kept
         self.lineage: tuple[str, ...] | None = None  # its children's ancestors
 
