@@ -26,10 +26,16 @@ def hand_down_controllers(folder: str) -> None:
                 write_file(f"{folder}/cgroup.subtree_control", f"+{name}")
 
 
+def make_folder(path: str) -> None:
+    """Whatever the umask, since a job that runs as another user reads its own limits there."""
+    os.mkdir(path, 0o755)
+    os.chmod(path, 0o755)
+
+
 class OwnCgroup(Cgroup):
     @classmethod
     def make(cls, path: str) -> Self:
-        os.mkdir(path, 0o755)
+        make_folder(path)
         try:
             return cls(path)
         except OSError:
@@ -62,6 +68,7 @@ class OwnCgroup(Cgroup):
 
     def signal_some(self, pids: list[int], number: int) -> None:
         """Signal those of the processes that are in the subtree, and never a newcomer with the same pid."""
+        pids = sorted(pids)  # parents first, or one that waits for its child could exit before it hears of the signal
         for start in range(0, len(pids), 256):  # a few descriptors at a time
             with contextlib.ExitStack() as stack:
                 handles: dict[int, int | None] = {}
@@ -72,7 +79,7 @@ class OwnCgroup(Cgroup):
                     except OSError as error:
                         if error.errno in (errno.ENOSYS, errno.EPERM):  # RHEL 8, or a seccomp filter
                             handles[pid] = None
-                for pid in handles.keys() & self.pids():
+                for pid in sorted(handles.keys() & self.pids()):
                     with contextlib.suppress(ProcessLookupError, PermissionError):
                         handle = handles[pid]
                         os.kill(pid, number) if handle is None else signal.pidfd_send_signal(handle, number)

@@ -25,9 +25,9 @@ def limit_swap(container: OwnCgroup, size: int | None) -> None:
     _set(container, "memory.swap.max", "max" if size is None else size, "--swap")
 
 
-def limit_cpus(container: OwnCgroup, cpus: float) -> None:
-    _set(container, "cpu.max", f"{round(cpus * _CPU_PERIOD_USEC)} {_CPU_PERIOD_USEC}", "--cpus")
+def limit_cpus(container: OwnCgroup, cpus: float | None) -> None:
+    _set(container, "cpu.max", f"{round(cpus * _CPU_PERIOD_USEC) if cpus else 'max'} {_CPU_PERIOD_USEC}", "--cpus")
 
 
-def limit_pids(container: OwnCgroup, count: int) -> None:
-    _set(container, "pids.max", count, "--pids")
+def limit_pids(container: OwnCgroup, count: int | None) -> None:
+    _set(container, "pids.max", count or "max", "--pids")

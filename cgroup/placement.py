@@ -1,7 +1,7 @@
 """Where a step's cgroup goes. It is always below the collector's own, so a job inside a job stays inside it.
 
 OWN/jobacct/job_J/step_S/task_N
-OWN/jobacct/collector              us, when OWN must be empty to hand controllers down
+OWN/jobacct/collector              us, when OWN must be empty to hand controllers down, and a signal witness
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 
 from jobacct.cgroup import systemd
-from jobacct.cgroup.container import CONTROLLERS, OwnCgroup, hand_down_controllers
+from jobacct.cgroup.container import CONTROLLERS, OwnCgroup, hand_down_controllers, make_folder
 from jobacct.cgroup.group import Cgroup, CgroupError, read_file, write_file
 from jobacct.cgroup.hierarchy import Hierarchy
 
@@ -37,6 +37,8 @@ def make_step(hierarchy: Hierarchy, job: str, step: str, about_to_make: Callable
         path = f"{own}/{_BASE}/job_{job}/step_{step}"
         about_to_make(path)
         try:
+            # Slurm gives a user their task's folder, and keeps the file by which a process could be moved out of it.
+            os.close(os.open(f"{own}/cgroup.procs", os.O_WRONLY))
             return _make_with_parents(own, path)
         except FileExistsError:
             raise
@@ -53,13 +55,19 @@ def remove_parents(step_path: str) -> None:
         _tidy(step_path)
 
 
+def open_leaf(step_path: str) -> Cgroup:
+    """The cgroup beside the jobs. It stays for as long as the step's does."""
+    _ensure(leaf := f"{os.path.dirname(os.path.dirname(os.path.dirname(step_path)))}/{_LEAF}")
+    return Cgroup(leaf)
+
+
 def _own_folder(hierarchy: Hierarchy) -> str:
     own = hierarchy.folder_of() or hierarchy.mount_point
     if own.endswith(f"/{_LEAF}"):
         return own.removesuffix(f"/{_LEAF}")
-    if f"/{_BASE}/job_" not in own and systemd.manages(hierarchy, own) and not systemd.has_limits(own):
+    if f"/{_BASE}/job_" not in own and (unit := systemd.unit_to_leave(hierarchy, own)):
         with contextlib.suppress(CgroupError):  # without a bus, a subtree that a reload may strip is still the best
-            return systemd.enter_scope(hierarchy, own)
+            return systemd.enter_scope(hierarchy, unit)
     return own
 
 
@@ -86,7 +94,7 @@ def _make_with_parents(own: str, path: str) -> OwnCgroup:
 def _ensure(folder: str) -> None:
     """For cgroups whose pressure nobody reads. Keeping it would cost at each context switch of the job."""
     with contextlib.suppress(FileExistsError):
-        os.mkdir(folder, 0o755)
+        make_folder(folder)
         with contextlib.suppress(OSError):  # there is no such switch before Linux 6.1
             write_file(f"{folder}/cgroup.pressure", 0)
 
@@ -118,7 +126,7 @@ def _tidy(step_path: str) -> None:
     with contextlib.suppress(OSError):
         # The link count of a cgroup is two more than its children.
         alone = os.stat(base).st_nlink == 3 and _members(leaf) in ([], [str(os.getpid())])
-        if alone and os.stat(own).st_nlink == 3:
+        if alone and os.stat(own).st_nlink == 3 and os.path.exists(f"{own}/cgroup.type"):
             for folder in (base, own):
                 write_file(f"{folder}/cgroup.subtree_control", " ".join(f"-{name}" for name in CONTROLLERS))
             if _members(leaf):
