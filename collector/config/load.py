@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jobacct.collector.config import values
 from jobacct.collector.config.settings import OPTIONS, SECRETS, Assignment, Settings, flag_name
 from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.units import Frequency
 
 if TYPE_CHECKING:
     import argparse
 
 SYSTEM_FILE = "/etc/jobacct/jobacct.toml"
 _SHORT = {"quiet": ["-q"]}
+_SHARE_OF_MEM = "swap_percent of mem"
 
 
 def add_options(parser: "argparse._ActionsContainer", *keys: str) -> None:
@@ -46,12 +48,39 @@ def load_settings(flags: Mapping[str, object]) -> Settings:
         from jobacct.collector.config.toml_file import read_toml
 
         entries = read_toml(path) + entries
-    settings = _parse(entries)
+    settings = _parse(entries, Settings())
     if settings.slurm_conf:
         from jobacct.collector.config.slurm_files import read_slurm
 
-        settings = _parse(read_slurm(settings.slurm_conf, settings.slurm_protocol) + entries)
+        settings = _parse(read_slurm(settings.slurm_conf, settings.slurm_protocol) + entries, Settings())
     _scale_memory(settings)
+    return settings
+
+
+def changed(settings: Settings, flags: Mapping[str, object]) -> Settings:
+    """A copy with these flags over it. Here, None restores a default."""
+    result = Settings()
+    vars(result).update(vars(settings), origins={k: v for k, v in settings.origins.items() if k not in flags})
+    vars(result).update({key: OPTIONS[key].default for key in flags})
+    if "mem" in flags and result.origins.get("swap") == _SHARE_OF_MEM:
+        result.swap = None
+    _parse([Assignment(key, value, flag_name(key)) for key, value in flags.items() if value is not None], result)
+    if "mem" in flags:
+        _scale_memory(result)
+    return result
+
+
+def to_written(settings: Settings) -> dict[str, Any]:
+    """What is not a default, as JSON can hold it, and without secrets."""
+    keys = (*settings.origins, "origins", "mem_asked")
+    return {key: getattr(settings, key) for key in keys if key not in SECRETS}
+
+
+def from_written(written: Mapping[str, Any]) -> Settings:
+    """The secrets are those of the configuration file."""
+    settings, current = Settings(), load_settings({})
+    vars(settings).update({key: tuple(value) if isinstance(value, list) else value for key, value in written.items()})
+    vars(settings).update({key: getattr(current, key) for key in SECRETS}, freq=Frequency(*settings.freq))
     return settings
 
 
@@ -65,8 +94,7 @@ def _file_to_read(flags: Mapping[str, object]) -> str | None:
     return SYSTEM_FILE if os.path.lexists(SYSTEM_FILE) and not closed else None
 
 
-def _parse(entries: list[Assignment]) -> Settings:
-    settings = Settings()
+def _parse(entries: list[Assignment], settings: Settings) -> Settings:
     for key, value, origin in entries:
         try:
             if key == "freq":
@@ -85,6 +113,7 @@ def _parse(entries: list[Assignment]) -> Settings:
 def _scale_memory(settings: Settings) -> None:
     """Turn the memory that was asked for into the limit that the site enforces."""
     asked, origins = settings.mem, settings.origins
+    settings.mem_asked = asked
     if asked is None:
         return
     enforced = max(asked * round(settings.mem_percent * 100) // 10000, settings.mem_min or 1)
@@ -97,4 +126,4 @@ def _scale_memory(settings: Settings) -> None:
         origins["mem"] += f", under {' and '.join(rules)}"
     if settings.swap is None and settings.swap_percent is not None:
         settings.swap = min(int(asked * settings.swap_percent / 100), 2**62)
-        origins["swap"] = "swap_percent of mem"
+        origins["swap"] = _SHARE_OF_MEM

@@ -51,6 +51,7 @@ class Settings:
     pids: int | None = _option(v.whole(1, 4194304), None, "N", "most processes and threads at once")
     grace: float = _option(v.seconds(0, 86400), 10.0, "SECONDS", "time from SIGTERM to SIGKILL")
     oom_kill_step: bool = _switch(False, "end the whole step when any of its processes is OOM-killed")
+    kill_on_bad_exit: bool = _switch(False, "end the whole step when any of its tasks fails")
     mem_percent: float = _option(v.number(1, 65533, "%"), 100.0, "PERCENT", "the share of mem that is enforced")
     mem_min: int | None = _option(_size_limit, None, "SIZE", "raise smaller memory limits to this")
     mem_max_percent: float | None = _option(v.number(1, 100, "%"), None, "PERCENT", "cap on mem, as a share of RAM")
@@ -96,6 +97,7 @@ class Settings:
 
     def __init__(self) -> None:
         vars(self).update({key: option.default for key, option in OPTIONS.items()})
+        self.mem_asked: int | None = None  # `mem` before the site's rules
         self.origins: dict[str, str] = {}  # by key, for what is not a default: a flag, or a file
 
     def __repr__(self) -> str:
@@ -105,6 +107,7 @@ class Settings:
 
 OPTIONS: dict[str, Option] = {key: value for key, value in vars(Settings).items() if isinstance(value, Option)}
 SECRETS = ("ipmi_password",)
+LIMITS = ("mem", "swap", "vsize_factor", "time", "cpu_time", "cpus", "pids")
 METRICS = tuple(key for key in OPTIONS if key.startswith("metrics"))
 
 

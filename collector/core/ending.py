@@ -1,6 +1,7 @@
 """The two rules of a step's end: how its final record is made, and which of two records of it stands."""
 
 import copy
+import signal
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from enum import StrEnum
@@ -11,6 +12,11 @@ from jobacct.collector.core.record import LIVE_STATES, Cpu, Exit, State, StepRec
 
 _P = TypeVar("_P", StepRecord, Usage)
 
+# What a process brings upon itself. Any other signal was somebody's decision to end it.
+_CRASHES = {
+    getattr(signal, f"SIG{name}")
+    for name in ["SEGV", "BUS", "ILL", "FPE", "ABRT", "SYS", "TRAP", "PIPE", "XCPU", "XFSZ"]
+}
 _SLACK_S = 0.01  # a process is still charged for a moment after it has been reaped
 _OVERRUN = "processes outlived the step: the cgroup's counters are from its end, but other figures may include them"
 
@@ -74,7 +80,7 @@ def conclude(checkpoint: StepRecord, counters: Figures, exits: Exits, unwatched:
         record.end_unix_s = max(exits.end_unix_s, start := record.start_unix_s or 0)
         record.elapsed_s = round(max(record.end_unix_s - start - (record.suspended_s or 0), 0), 6)
     out_of_memory = record.oom or record.memory.oom_kills
-    record.state = "OUT_OF_MEMORY" if out_of_memory else exits.verdict or _state_of(record.exit)
+    record.state = "OUT_OF_MEMORY" if out_of_memory else exits.verdict or state_of(record.exit)
     return record
 
 
@@ -133,11 +139,15 @@ def _with_ends(record: StepRecord, ends: Sequence[TaskEnd]) -> list[Usage]:
 
 
 def _worst(exits: Iterable[Exit]) -> Exit:
-    """As Slurm has it: a signal decides, and otherwise the highest code. Success needs every task's word."""
-    return max(exits, key=lambda exit: (bool(exit.signal), exit.code or 0, exit.code is None), default=Exit())
+    """A crash decides, then any other signal, and otherwise the highest code. Success needs every task's word."""
+
+    def badness(exit: Exit) -> tuple[int, ...]:
+        return exit.signal in _CRASHES, bool(exit.signal), exit.code or 0, exit.code is None
+
+    return max(exits, key=badness, default=Exit())
 
 
-def _state_of(exit: Exit) -> State:
+def state_of(exit: Exit) -> State:
     if exit.signal:
-        return "CANCELLED"
+        return "FAILED" if exit.signal in _CRASHES else "CANCELLED"
     return "LOST" if exit.code is None else "FAILED" if exit.code else "COMPLETED"

@@ -1,5 +1,6 @@
 """Which Slurm job a record belongs to, and the ids that it goes by."""
 
+import copy
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,6 +16,13 @@ SLURMS_OWN_STEPS = ("batch", "extern", "interactive")
 ONE_NODE_STEPS = ("batch", "interactive")
 # The step id of an allocation's record starts with this, which no step's can.
 ALLOCATION = "_job"
+
+
+def identify(record: StepRecord, fields: Iterable[Sequence[Any]]) -> None:
+    """Set fields by their dotted names."""
+    for key, value in fields:
+        section, _, name = key.rpartition(".")
+        setattr(getattr(record, section) if section else record, name, copy.copy(value))
 
 
 def is_scheduled(record: StepRecord) -> bool:

@@ -83,6 +83,8 @@ def _identity(parts: list[StepRecord]) -> StepRecord:
         user=_common(_values(parts, "user")),
         uid=_common(_values(parts, "uid")),
         name=agreed(_values(parts, "name")),
+        tags=_tags(parts),
+        unverified=any(_values(parts, "unverified")),
         request=_request(parts),
         state=worst.state,
         reason=worst.reason,
@@ -91,6 +93,14 @@ def _identity(parts: list[StepRecord]) -> StepRecord:
         oom=next(filter(None, _values(parts, "oom")), None),
         **shared_identity(parts),
     )
+
+
+def _tags(parts: list[StepRecord]) -> dict[str, str]:
+    """Those on which no two parts differ."""
+    values = defaultdict(set)
+    for key, value in (item for part in parts for item in part.tags.items()):
+        values[key].add(value)
+    return {key: found.pop() for key, found in values.items() if len(found) == 1}
 
 
 def _request(parts: list[StepRecord]) -> Request:

@@ -22,7 +22,11 @@ def to_plain(value: Any) -> Any:
         return [to_plain(item) for item in value]
     if kind is dict:
         return {key: to_plain(item) for key, item in value.items()}
-    return {name: to_plain(getattr(value, name)) for name in kind.__dataclass_fields__}
+    plain = {}
+    for name in kind.__dataclass_fields__:
+        item = getattr(value, name)
+        plain[name] = item if type(item) in _SCALARS else to_plain(item)
+    return plain
 
 
 def from_plain(kind: type[T], data: object) -> T:
@@ -49,7 +53,8 @@ def _make_converter(kind: Any) -> _Converter:
         return functools.partial(_list, item) if origin is list else lambda data: _each(data, lambda _: item, "[{!r}]")
     if isinstance(kind, type) and is_dataclass(kind):
         fields = {name: _converter(field.type) for name, field in kind.__dataclass_fields__.items()}
-        return functools.partial(_object, kind, fields)
+        nullable = {name for name, field in kind.__dataclass_fields__.items() if field.default is None}
+        return functools.partial(_object, kind, fields, nullable)
     return functools.partial(_scalar, kind)
 
 
@@ -68,7 +73,9 @@ def _list(convert: _Converter, data: Any) -> Any:
     return list(_each(dict(enumerate(data)), lambda _: convert, "[{}]").values())
 
 
-def _object(kind: Any, fields: dict[str, _Converter], data: Any) -> Any:
+def _object(kind: Any, fields: dict[str, _Converter], nullable: set[str], data: Any) -> Any:
+    if isinstance(data, dict):  # half of a record is null
+        data = {key: item for key, item in data.items() if item is not None or key not in nullable}
     return kind(**_each(data, fields.get, ".{}"))
 
 

@@ -96,6 +96,7 @@ class Memory(Part):
     virtual_peak_bytes: int | None = _figure("bytes", "peak", "memory.virtual_bytes")
     major_faults: int | None = _figure("count", "sum")
     oom_kills: int | None = _figure("count", "sum")
+    peak_bound_bytes: int | None = _figure("bytes", "limit")  # what a polled peak cannot have passed
 
 
 @_part
@@ -112,6 +113,7 @@ class Processes(Part):
     peak: int | None = _figure("count", "peak", "processes.running")
     running: int | None = _figure("count", "latest")
     left: int | None = _figure("count", "sum")  # moved out of the container while alive
+    killed: int | None = _figure("count", "sum")  # leftovers that jobacct ended
 
 
 @_part
@@ -249,6 +251,7 @@ class Usage(Part):
     memory: Memory = field(default_factory=Memory)
     io: Io = field(default_factory=Io)
     processes: Processes = field(default_factory=Processes)
+    node_joules: float | None = None  # only from `Gather`: the part of the node's energy that this task carries
 
 
 @_part
@@ -263,6 +266,8 @@ class StepRecord(Part):
     user: str | None = None
     uid: int | None = None
     name: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    unverified: bool = False  # root measured it, but its ids, node and request are its owner's word
     cluster: str | None = None
     attempt: int | None = None  # how often the job had been restarted
     account: str | None = None

@@ -1,5 +1,7 @@
 """Figures and untrusted strings as text for people."""
 
+import signal
+
 UNKNOWN = "unknown"
 
 
@@ -49,3 +51,10 @@ def format_seconds(seconds: float | None) -> str:
     if days:
         return f"{days}d {hour:02}h {minute:02}m"
     return f"{hour}h {minute:02}m {second:02}s" if hour else f"{minute}m {second:02}s"
+
+
+def exit_text(code: int | None, number: int | None) -> str:
+    """Empty if neither the exit code nor the signal is known."""
+    if number:
+        return f"signal {number}" + (f" ({signal.Signals(number).name})" if number in set(signal.Signals) else "")
+    return "" if code is None else f"exit code {code}"

@@ -34,8 +34,10 @@ MIGRATIONS: list[tuple[str, ...]] = [
 # The record's array_job or het_job. Without a trusted schema, an older SQLite allows no JSON function in an index.
 _IN_FAMILY = """instr(record, '_job":"')"""
 _FAMILY = f"CAST(substr(record, {_IN_FAMILY} + 7, 10) AS INTEGER)"
-# It is no migration, since a jobacct that does not know of this index can still read and write the database.
+# These are no migration, since a jobacct that does not know of an index can still read and write the database.
 _FAMILY_INDEX = f"CREATE INDEX IF NOT EXISTS steps_by_family ON steps ({_FAMILY}) WHERE {_IN_FAMILY}"
+_UNVERIFIED = """instr(record, '"unverified":true')"""
+_UNVERIFIED_INDEX = f"CREATE INDEX IF NOT EXISTS steps_unverified ON steps (end_unix_s) WHERE {_UNVERIFIED}"
 
 
 class Selection(NamedTuple):
@@ -136,6 +138,7 @@ class Database:
                 if version < len(MIGRATIONS):
                     self._migrate(version)
                 self._sql.execute(_FAMILY_INDEX)
+                self._sql.execute(_UNVERIFIED_INDEX)
         except BaseException:
             self.close()
             raise
@@ -207,11 +210,19 @@ class Database:
         """Drop the oldest steps, but never the latest to end. If some went for want of room, when the last ended."""
         if policy.max_age_days:
             self._sql.execute("DELETE FROM steps WHERE end_unix_s < ?", (time.time() - policy.max_age_days * DAY_S,))
-        oldest, dropped_until = "SELECT id, end_unix_s FROM steps ORDER BY end_unix_s, id LIMIT 2", None
-        while 0 < policy.max_bytes < self._used_bytes() and len(rows := self._sql.execute(oldest).fetchall()) == 2:
-            step, dropped_until = rows[0]
-            self._sql.execute("DELETE FROM steps WHERE id = ?", (step,))
+        dropped_until = None
+        while 0 < policy.max_bytes < self._used_bytes() and (row := self._next_to_drop()):
+            dropped_until = max(row[1], dropped_until or 0)
+            self._sql.execute("DELETE FROM steps WHERE id = ?", (row[0],))
         return dropped_until
+
+    def _next_to_drop(self) -> tuple[int, float] | None:
+        """A user's own runs go first, or a flood of them would push Slurm's steps out."""
+        oldest = "SELECT id, end_unix_s FROM steps {} ORDER BY end_unix_s, id LIMIT 2"
+        for among in (f"WHERE {_UNVERIFIED}", ""):
+            if len(rows := self._sql.execute(oldest.format(among)).fetchall()) == 2:
+                return rows[0][0], rows[0][1]
+        return None
 
     def _used_bytes(self) -> int:
         pages = self._number("PRAGMA page_count") - self._number("PRAGMA freelist_count")

@@ -26,27 +26,27 @@ def each_once(stored: Iterable[Stored]) -> list[Stored]:
     unique: dict[tuple[int, int, str], Stored] = {}
     outer = defaultdict(list)
     for part in stored:
-        key = (part.place.uid, part.place.keeper, part.name)
+        key = (part.place.uid, part.author, part.name)
         if key not in unique or supersedes(part.record, unique[key].record):
             unique[key] = part
     for part in unique.values():
         if is_slurms(part.record):
-            outer[part.place.uid, part.place.keeper, part.record.job].append(part.record)
+            outer[part.place.uid, part.author, part.record.job].append(part.record)
 
     def is_counted(part: Stored) -> bool:  # what a user wrote never hides what root did
-        around = (outer.get((part.place.uid, keeper, part.record.job), ()) for keeper in (0, part.place.keeper))
+        around = (outer.get((part.place.uid, keeper, part.record.job), ()) for keeper in (0, part.author))
         return any(runs_inside(part.record, records) for records in around)
 
     return [part for part in unique.values() if part.record.allocation or not is_counted(part)]
 
 
 def group_jobs(stored: Iterable[Stored]) -> list[Job]:
-    """Jobs in order of their start. Two users' records never mix, nor do root's with those that a user kept."""
+    """Jobs in order of their start. Two users' records never mix, nor do root's with those on a user's word."""
     allocated: dict[tuple[int, int, str], list[_Run]] = defaultdict(list)
     others: dict[tuple[int, int, str], list[_Run]] = defaultdict(list)
     for part in sorted(stored, key=lambda part: (not part.record.allocation, start_of(part.record))):
         record = part.record
-        key = part.place.uid, part.place.keeper, record.job
+        key = part.place.uid, part.author, record.job
         if record.allocation:
             allocated[key].append(_Run(Job(record.job, allocation=part), record))
             continue

@@ -24,6 +24,11 @@ class Stored(NamedTuple):
     place: Place
     name: str
 
+    @property
+    def author(self) -> int:
+        """Whose word it is. What the service measured at a user's request is theirs, although root keeps it."""
+        return self.place.uid if self.record.unverified else self.place.keeper
+
 
 def ran_within(records: list[StepRecord], window: Selection) -> bool:
     """Whether the time from the first start to the last end meets the window."""
@@ -143,12 +148,13 @@ class Job:
     def _measured(self) -> StepRecord:
         steps = [step.record for step in self.steps.values()]
         if len(steps) == 1:
-            return replace(steps[0], step="", name=None)
+            return replace(steps[0], step="", name=None if self.scheduled else steps[0].name)
         total = merge_records(part.record for part in self.parts)
         total.limits = merge_records(self.nodes.values()).limits
         total.limits.time_s = known(max, (step.limits.time_s for step in steps if step.step in SLURMS_OWN_STEPS))
         total.tasks = max((step.tasks for step in steps), key=len)
         total.command = steps[0].command
+        total.name = None if self.scheduled else next(filter(None, (step.name for step in steps)), None)
         if "batch" in self.steps:  # as in Slurm, the script has the last word
             batch = self.steps["batch"].record
             total.command, total.state, total.reason, total.exit = batch.command, batch.state, batch.reason, batch.exit

@@ -12,12 +12,14 @@ import contextlib
 import errno
 import json
 import os
+import stat
 import struct
 import time
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypedDict
 
+from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.identity import ALLOCATION
 from jobacct.collector.core.record import StepRecord
@@ -35,6 +37,9 @@ _LARGEST = 256 << 20
 _RESERVE = 16 << 10
 _COMPACT_AT = 1 << 20
 
+# In the mode of a spool file: the step is a user's own run, and a flood of those must not push Slurm's out.
+GOES_FIRST = stat.S_ISVTX
+
 
 class Policy(NamedTuple):
     """How long, and where else, a user's steps are kept. 0 turns a limit off."""
@@ -42,6 +47,10 @@ class Policy(NamedTuple):
     max_age_days: float = 0
     max_bytes: int = 0
     spool: str | None = None
+
+
+def policy_of(settings: Settings) -> Policy:
+    return Policy(settings.history_max_age_days, settings.history_max_bytes, settings.spool)
 
 
 class Entry(TypedDict):

@@ -56,7 +56,7 @@ def prune_files(folder: int, path: str, policy: Policy, mode: int) -> str | None
     doomed = [name for name in files if name.startswith(".") and files[name].st_mtime < now - DAY_S]  # drafts
     young_until = 0.0
     finished = (name for name in files if name.endswith((journal.DONE, journal.JOB)))
-    for name in sorted(finished, key=lambda name: -files[name].st_mtime_ns):
+    for name in sorted(finished, key=lambda name: (files[name].st_mode & journal.GOES_FIRST, -files[name].st_mtime_ns)):
         its_files = [one for one in (name, name.removesuffix(journal.DONE) + journal.TREE) if one in files]
         too_old = 0 < policy.max_age_days * DAY_S < now - files[name].st_mtime
         if too_old or 0 < policy.max_bytes < used:

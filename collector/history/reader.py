@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -110,7 +111,7 @@ class History:
             found.pop()  # a step stays with the size at which it started
         runs = [run if step is None else run.only(step) for run in found if step is None or step in run.steps]
         # A user must not be able to hide one of root's records behind a later one of their own making.
-        runs.sort(key=lambda run: not self._views[run.place].foreign)
+        runs.sort(key=lambda run: run.stored[0].author in (0, os.geteuid()))
         label = job_id if step is None else f"{job_id}.{step}"
         if not runs:
             raise NoSuchJobError(f"job {label} is not in the history that you can read; 'jobacct acct' lists today's")
@@ -121,6 +122,13 @@ class History:
         if not (run := runs[-1 - earlier]).steps:
             raise NoSuchJobError(f"job {label} has no step on record; 'jobacct acct -j {label}' has Slurm's account")
         return run
+
+    def last_job(self) -> str:
+        """The id of the job that started last."""
+        starts = ((start, job_id) for view in self._views.values() for job_id, start, _ in view.jobs(Selection()))
+        if not (last := max(starts, default=None)):
+            raise NoSuchJobError("the history has no job of yours; run one with 'jobacct run -- COMMAND'")
+        return last[1]
 
     def details(self, part: Stored) -> Details:
         plain = self._views[part.place].details(part.name)

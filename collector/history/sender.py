@@ -119,7 +119,8 @@ class Sender:
         data = journal.frame(journal.new_entry(version.record, details, rows, 0, Policy()))
         with self._open_folder(uid) as (folder, path):
             mode = 0o600 if os.fstat(folder).st_uid == uid else 0o640
-            journal.write_whole(folder, name + journal.spool_suffix(name), data, mode)
+            marked = mode | journal.GOES_FIRST * version.record.unverified
+            journal.write_whole(folder, name + journal.spool_suffix(name), data, marked)
             if os.urandom(1)[0] % _PRUNE_ONE_IN == 0:
                 with contextlib.suppress(OSError):  # another node is at it too
                     if news := prune_files(folder, path, self._policy, mode):

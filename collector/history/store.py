@@ -206,15 +206,18 @@ class Store:
 
     def _versions(self, stem: str, entries: dict[str, Entry]) -> Iterator[Version]:
         for entry in entries.values():
-            chunks: list[bytes] = []
-            for path in self._paths(stem, TREE):
-                with contextlib.suppress(FileNotFoundError):
-                    chunks += journal.read_frames(path)
-            chunks += [journal.pack(entry["rows"])] if entry["rows"] and len(chunks) <= entry["chunks"] else []
             try:
-                yield Version(StepRecord.from_dict(entry["record"]), journal.pack(entry["details"]), chunks)
+                yield self._version(stem, entry, StepRecord.from_dict(entry["record"]))
             except InputError as error:
                 self._warn(f"a record in {self.place.folder} was left out: {error}")
+
+    def _version(self, stem: str, entry: Entry, record: StepRecord) -> Version:
+        chunks: list[bytes] = []
+        for path in self._paths(stem, TREE):
+            with contextlib.suppress(FileNotFoundError):
+                chunks += journal.read_frames(path)
+        chunks += [journal.pack(entry["rows"])] if entry["rows"] and len(chunks) <= entry["chunks"] else []
+        return Version(record, journal.pack(entry["details"]), chunks)
 
     def _paths(self, stem: str, *suffixes: str) -> list[str]:
         return [f"{folder}/{stem}{suffix}" for suffix in suffixes for folder in self._folders]
@@ -243,17 +246,21 @@ class Store:
     def _move(self, steps: list[set[str]], repair: bool) -> None:
         """Each step is the stems of its collectors. One that runs, or has a damaged file, keeps all its files."""
         ended: dict[str, dict[str, Entry]] = {}
+        parsed: dict[str, StepRecord] = {}  # by path
         for stems in steps:
             known = len(self.problems)
             found = {stem: entries for stem in sorted(stems) if (entries := self._entries(stem))}
             with contextlib.suppress(InputError):
-                records = [StepRecord.from_dict(entry["record"]) for its in found.values() for entry in its.values()]
+                records = {
+                    path: StepRecord.from_dict(one["record"]) for its in found.values() for path, one in its.items()
+                }
                 if len(self.problems) > known:
                     continue
                 if not records:  # of a collector that was killed before its first frame, or a mover before its end
                     paths = (path for stem in stems for path in self._paths(stem, OPEN, DRAFT, TREE))
                     journal.remove(filter(_is_old, paths))
-                elif max(records, key=standing).state not in LIVE_STATES:
+                elif max(records.values(), key=standing).state not in LIVE_STATES:
+                    parsed |= records
                     ended |= found
         if not ended:
             return
@@ -263,8 +270,8 @@ class Store:
 
         def put(database: Database) -> str | None:
             for stem, entries in ended.items():
-                for version in self._versions(stem, entries):
-                    database.put(journal.name_of(stem), version)
+                for path, entry in entries.items():
+                    database.put(journal.name_of(stem), self._version(stem, entry, parsed[path]))
             if (until := database.prune(policy)) is None:
                 return None
             with journal.opened(self.place.folder) as folder:

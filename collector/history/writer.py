@@ -27,6 +27,10 @@ _CHUNK_ROWS = 500
 _SHORT_STEP_S = 1.0
 _BATCH = 32
 
+_due: set[str] = set()  # folders with steps to move
+_movers: dict[str, object] = {}  # by folder
+os.register_at_fork(after_in_child=_movers.clear)
+
 
 class HistoryWriter(Observer):
     """Keeps one step. Until `hand_over` it only appends to files of its own, so it waits for no lock.
@@ -75,13 +79,13 @@ class HistoryWriter(Observer):
     def sampled(self, record: StepRecord) -> None:
         self._series.add(record)
         self._unwritten = record
-        if (now := time.monotonic()) >= self._next_checkpoint or record.state != self._state:
+        if (now := time.monotonic()) >= self._next_checkpoint or _status_of(record) != self._state:
             self._next_checkpoint = now + min((record.elapsed_s or 0) / 20, _LONGEST_WAIT_S)
             self.checkpoint()
 
     def checkpoint(self) -> None:
         if self._unwritten and self._can_write():
-            self._state, payload, self._unwritten = self._unwritten.state, self._payload(self._unwritten), None
+            self._state, payload, self._unwritten = _status_of(self._unwritten), self._payload(self._unwritten), None
             self._run(lambda: self._write_checkpoint(payload))
 
     def processes_ended(self, processes: Sequence[Process]) -> None:
@@ -108,6 +112,9 @@ class HistoryWriter(Observer):
             self._write(self._payload(record), self._write_final)
         self._final = record
 
+    def close(self) -> None:
+        self._worker.wait(_LONGEST_WAIT_S)  # for the last checkpoint of a step that is left running
+
     def hand_over(self, send: bool = True) -> list[str]:
         """What can wait until the record is safe: the move to the database, and the copy. Returns warnings, once."""
         record, self._final = self._final, None
@@ -116,12 +123,23 @@ class HistoryWriter(Observer):
                 self._sender.enqueue(record)
             if (record.elapsed_s or 0) >= _SHORT_STEP_S or self._batch_is_due():
                 with contextlib.suppress(ImportError):  # an upgrade has taken our code away
-                    (store := self._store()).tidy(quickly=True)
-                    self._warnings += store.changes
+                    self._move_batch()
             if self._sender and send:
                 self._sender.send()
         warnings, self._warnings[:] = self._warnings[:], []
         return warnings
+
+    def _move_batch(self) -> None:
+        """One thread does it for all. If many steps of a service end together, each would read every other's file."""
+        folder, mine = self._place.folder, object()
+        _due.add(folder)
+        while folder in _due and _movers.setdefault(folder, mine) is mine:
+            try:
+                _due.discard(folder)
+                (store := self._store()).tidy(quickly=True)
+                self._warnings += store.changes
+            finally:
+                del _movers[folder]
 
     def _batch_is_due(self) -> bool:
         done = sum(name.endswith(journal.DONE) for name in names_in(self._place.folder))
@@ -133,7 +151,7 @@ class HistoryWriter(Observer):
         return Store(self._place)
 
     def _begin(self, record: StepRecord) -> None:
-        self._place, self._stem, self._state = place_to_write(record.uid), journal.step_name(record), record.state
+        self._place, self._stem, self._state = place_to_write(record.uid), journal.step_name(record), _status_of(record)
         if self._takes_over:
             with contextlib.suppress(InputError, TypeError, KeyError):
                 if (earlier := self._store().find(self._stem)) and earlier.head:
@@ -208,6 +226,11 @@ class HistoryWriter(Observer):
             except JobacctError as error:
                 causes.append(str(error))
         raise UnavailableError(f"the step is not in the history: {causes[0]}")
+
+
+def _status_of(record: StepRecord) -> str:
+    """A change in this is written at once."""
+    return f"{record.state} {record.reason}"
 
 
 def store_final(record: StepRecord, policy: Policy, sender: "Sender | None" = None, send: bool = True) -> list[str]:

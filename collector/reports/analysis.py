@@ -34,7 +34,8 @@ class Analysis:
     @property
     def memory_efficiency(self) -> float | None:
         peak, limit = self.job.total.memory.peak_bytes, requested(self.job.total).mem_bytes
-        return peak / limit if peak is not None and limit and not self.job.gaps else None
+        is_known = not self.job.gaps and findings.peak_is_reliable(self.job.total)
+        return peak / limit if peak is not None and limit and is_known else None
 
     @property
     def request(self) -> str:

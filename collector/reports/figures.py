@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from jobacct.collector.core.allocation import requested
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.core.text import clipped, format_bytes, format_seconds
+from jobacct.collector.core.text import clipped, exit_text, format_bytes, format_seconds
 from jobacct.collector.reports.analysis import Analysis
-from jobacct.collector.reports.findings import Finding, cores_used, cpus_text, end_is_unseen, exit_text, rank_text
+from jobacct.collector.reports.findings import Finding, cores_used, cpus_text, end_is_unseen, rank_text
 
 _MOST_FINDINGS = 20
 
@@ -31,7 +31,9 @@ def facts(total: StepRecord) -> list[str]:
     where = ", ".join(nodes[:4]) + (f" and {len(nodes) - 4} more" if len(nodes) > 4 else "")
     owner = total.user or ("" if total.uid is None else f"uid {total.uid}")
     start = total.start_unix_s and f"started {datetime.fromtimestamp(total.start_unix_s):%Y-%m-%d %H:%M:%S}"
-    return [fact for fact in (exit_text(total), f"{owner} on {where}".strip(), start) if fact]
+    return [
+        fact for fact in (exit_text(total.exit.code, total.exit.signal), f"{owner} on {where}".strip(), start) if fact
+    ]
 
 
 def _energy_text(joules: float) -> str:
@@ -60,6 +62,7 @@ def headline(analysis: Analysis) -> Iterator[Headline]:
     remark = "no request" if not limits.mem_bytes else f"{format_bytes(limits.mem_bytes)} requested"
     remark = remark if share is None else f"{share:.0%} efficiency, of {format_bytes(limits.mem_bytes)}"
     remark += "; sampled" if total.quality.sources.get("memory.peak_bytes") == "sampled" else ""
+    remark += f"; at most {format_bytes(bound)}" if (bound := total.memory.peak_bound_bytes) else ""
     remark += "; at most, being a sum of peaks" if len(analysis.job.parts) > 1 and _summed(analysis) else ""
     yield Headline("Peak memory", format_bytes(total.memory.peak_bytes), remark, share)
 

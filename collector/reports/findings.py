@@ -1,6 +1,5 @@
 """What went wrong or was wasted in a job, each with its evidence. docs/reports.md lists the thresholds."""
 
-import signal
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -8,7 +7,7 @@ from jobacct.collector.core.allocation import requested, slurm_level
 from jobacct.collector.core.ending import is_provisional
 from jobacct.collector.core.joined import Gap
 from jobacct.collector.core.record import OomProcess, StepRecord, Usage
-from jobacct.collector.core.text import format_bytes, format_seconds
+from jobacct.collector.core.text import exit_text, format_bytes, format_seconds
 from jobacct.collector.reports.curves import INSTANT_S, Segment
 
 # Below this, start-up dominates and ratios say nothing about the program.
@@ -16,6 +15,7 @@ SHORTEST_S = 1.0
 THROTTLED_SHARE = 0.1
 WAITING_SHARE = 0.25
 _MIB = 1 << 20
+_TOUCHED_BYTES_A_SECOND = 4 << 30
 
 Level = Literal["problem", "warning", "note"]
 LEVELS = ("problem", "warning", "note")
@@ -52,6 +52,24 @@ def cores_used(record: StepRecord) -> float | None:
     return used / elapsed if used is not None and elapsed >= INSTANT_S else None
 
 
+def peak_is_reliable(record: StepRecord) -> bool:
+    """Polling knows the peak of each process, but not of their sum, so it needs an upper bound that is near.
+
+    One is the peak of a cgroup around the step. The other is the sum of the processes' peaks, with all the memory that
+    could have been touched in the CPU time that no poll saw.
+    """
+    is_polled = {"proc", "netlink"} & set((record.quality.tracker or "").split(","))
+    if not is_polled or record.quality.sources.get("memory.peak_bytes") != "sampled":
+        return True
+    peak, seen = record.memory.peak_bytes or 0, record.commands
+    bounds: list[float] = [*filter(None, [record.memory.peak_bound_bytes])]
+    if record.cpu.total_s is not None and sum(total.count for total in seen) == record.processes.count:
+        unseen_s = max(record.cpu.total_s - sum(total.cpu_s or 0 for total in seen), 0)
+        each = (total.count * (peak if total.peak_rss_bytes is None else total.peak_rss_bytes) for total in seen)
+        bounds.append(sum(each) + unseen_s * _TOUCHED_BYTES_A_SECOND)
+    return any(bound <= max(1.5 * peak, peak + 64 * _MIB) for bound in bounds)
+
+
 def cpus_text(cpus: float) -> str:
     return f"{cpus:g} CPU{'' if cpus == 1 else 's'}"
 
@@ -67,15 +85,6 @@ def of_step(record: StepRecord, slurm: bool) -> Iterator[Finding]:
     for found in (*worded, _pressure(record), _kernel_time(record), _gaps(record)):
         for finding in found:
             yield finding._replace(step=record.step)
-
-
-def exit_text(record: StepRecord) -> str:
-    if record.exit.signal:
-        try:
-            return f"signal {record.exit.signal} ({signal.Signals(record.exit.signal).name})"
-        except ValueError:
-            return f"signal {record.exit.signal}"
-    return "" if record.exit.code is None else f"exit code {record.exit.code}"
 
 
 def rank_text(task: Usage, record: StepRecord) -> str:
@@ -95,7 +104,9 @@ def _ending(record: StepRecord, slurm: bool) -> Iterator[Finding]:
         yield Finding("timeout", "problem", "Ran out of time", evidence, advice)
     elif record.state in ("FAILED", "CANCELLED"):
         failed = [task for task in record.tasks if task.exit.code or task.exit.signal]
-        evidence = f"It ended with {exit_text(record) or 'an unknown status'} {after}.{reason}"
+        evidence = (
+            f"It ended with {exit_text(record.exit.code, record.exit.signal) or 'an unknown status'} {after}.{reason}"
+        )
         if failed and len(record.tasks) > 1:
             evidence += (
                 f" {len(failed)} of {len(record.tasks)} tasks failed, {rank_text(failed[0], record)} among them."
@@ -255,7 +266,7 @@ def of_request(total: StepRecord, cores: list[Segment]) -> Iterator[Finding]:
         advice = "Ask for fewer, or check that the program is told how many it has."
         yield Finding("idle_cores", "warning", "Cores stood idle", evidence, advice if cpus > 1 else "")
     peak, limit = total.memory.peak_bytes, requested(total).mem_bytes
-    if peak is None or not limit or total.state != "COMPLETED" or total.memory.oom_kills:
+    if peak is None or not limit or not peak_is_reliable(total) or total.state != "COMPLETED" or total.memory.oom_kills:
         return
     evidence = f"The peak was {format_bytes(peak)}, {peak / limit:.0%} of the {format_bytes(limit)} requested."
     if 0 < (enforced := total.limits.mem_bytes or 0) < 0.99 * limit and peak <= enforced:

@@ -17,7 +17,7 @@ from jobacct.collector.core.slurm.formats import FormatOptions, format_count, fo
 from jobacct.collector.core.slurm.table import Field
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.jobs import Job
-from jobacct.collector.reports.findings import cores_used
+from jobacct.collector.reports.findings import cores_used, peak_is_reliable
 from jobacct.collector.reports.sacct_times import format_time
 
 DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
@@ -58,7 +58,7 @@ def row(job: Job, record: StepRecord, window: Selection | None = None) -> AcctRo
     """`record` is the job's total, or a step of it. With `window`, its times are cut to that; its usage never is."""
     values = {field.name: getattr(record, field.name) for field in fields(record)}
     line = AcctRow(
-        **values, uncut=record, keeper=job.place.keeper, label=job_label(job.identity), scheduled=job.scheduled
+        **values, uncut=record, keeper=job.stored[0].author, label=job_label(job.identity), scheduled=job.scheduled
     )
     if job.gaps:  # one node's row of a step is whole, even so
         step = job.steps.get(record.step)
@@ -99,11 +99,15 @@ def node_count(line: AcctRow) -> int | None:
 
 
 def job_name(line: AcctRow) -> str:
-    if line.step in SLURMS_OWN_STEPS:
+    if line.step in SLURMS_OWN_STEPS and (line.scheduled or not line.name):
         return line.step
-    if line.scheduled:
+    if line.scheduled or line.name:
         return line.name or ""
     return os.path.basename(line.command[0]) if line.command else ""
+
+
+def _can_bear(line: AcctRow) -> bool:
+    return not line.lacking and peak_is_reliable(line)
 
 
 def _whole(seconds: float | None, factor: int | None = 1) -> int | None:
@@ -206,8 +210,9 @@ FIELDS = (
     *map(_blank_for_jobs, USAGE_FIELDS),
     _field("CPUEff", 7, lambda r: _percent(cores_used(r.uncut), None if r.lacking else _cpus(r)), own=True),
     _field("KeptBy", 6, lambda r: format_count(r.keeper), own=True),
-    _field("MemEff", 7, lambda r: _percent(r.memory.peak_bytes, None if r.lacking else _memory(r)), own=True),
+    _field("MemEff", 7, lambda r: _percent(r.memory.peak_bytes, _memory(r) if _can_bear(r) else None), own=True),
     _field("Complete", 8, lambda r: "yes" if r.quality.complete else "no", own=True),
+    _field("Tags", 30, lambda r: ",".join(f"{key}={value}" for key, value in r.tags.items()), own=True),
     _field("Notes", 40, lambda r: "; ".join(r.quality.notes), own=True),
     *(_field(name, width, lambda _: "") for width, names in _BLANK_COLUMNS.items() for name in names.split()),
 )

@@ -32,6 +32,7 @@ class Filter(NamedTuple):
     partitions: list[str] | None = None
     qos: list[str] | None = None
     clusters: list[str] | None = None
+    tags: dict[str, str] | None = None
 
     def selection(self) -> Selection:
         """All that the history can check before it builds a job's records."""
@@ -55,6 +56,7 @@ class Filter(NamedTuple):
             and (self.partitions is None or total.partition in self.partitions)
             and (self.qos is None or total.qos in self.qos)
             and (self.clusters is None or total.cluster in self.clusters)
+            and (self.tags is None or self.tags.items() <= total.tags.items())
         )
 
     def _has_state(self, total: StepRecord) -> bool:

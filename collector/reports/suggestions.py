@@ -17,7 +17,14 @@ from jobacct.collector.core.slurm.formats import format_duration
 from jobacct.collector.core.text import format_bytes, format_seconds
 from jobacct.collector.history.jobs import Job
 from jobacct.collector.reports.curves import Segment, quantile
-from jobacct.collector.reports.findings import THROTTLED_SHARE, WAITING_SHARE, cores_used, cpus_text, share_of_run
+from jobacct.collector.reports.findings import (
+    THROTTLED_SHARE,
+    WAITING_SHARE,
+    cores_used,
+    cpus_text,
+    peak_is_reliable,
+    share_of_run,
+)
 
 _MIB = 1 << 20
 # The limit also has to hold the program's text, page tables and some cache, however small the peak.
@@ -33,7 +40,8 @@ class Suggestion(NamedTuple):
 
 
 def ran_under_slurm(job: Job) -> bool:
-    return any(is_slurms(part.record) for part in job.parts)
+    """Only Slurm, or its environment, tells a number of nodes."""
+    return any(is_slurms(part.record) or part.record.request.nodes for part in job.parts)
 
 
 def suggest(job: Job, cores: list[Segment]) -> list[Suggestion]:
@@ -125,6 +133,8 @@ def _memory_used(record: StepRecord, share: float) -> tuple[float, str]:
     peak, swap = record.memory.peak_bytes, record.memory.swap_peak_bytes or 0
     if peak is None:
         return 0, "the peak is unknown"
+    if not peak_is_reliable(record):
+        return _UNTOLD, f"polling saw {format_bytes(peak)}{{early}}, and may have missed a higher peak"
     sampled = record.quality.sources.get("memory.peak_bytes") == "sampled"
     margin = 0.5 if sampled else 0.2
     reason = f"the {'sampled ' * sampled}peak of {format_bytes(peak)}{{early}}"

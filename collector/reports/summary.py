@@ -5,7 +5,7 @@ import signal
 
 from jobacct.collector.core.allocation import slurm_level
 from jobacct.collector.core.record import Oom, OomProcess, StepRecord
-from jobacct.collector.core.text import UNKNOWN, clipped, format_bytes, format_seconds, printable
+from jobacct.collector.core.text import UNKNOWN, clipped, exit_text, format_bytes, format_seconds, printable
 
 _COMMANDS_SHOWN = 5
 
@@ -14,6 +14,7 @@ def summary(record: StepRecord, attached: bool = False) -> str:
     """The CPU time of what was `attached` to covers its whole life, and the elapsed time does not."""
     rows = [
         ("command", clipped(shlex.join(record.command), 100)),
+        ("name", _join(record.name, *(f"{key}={value}" for key, value in record.tags.items()))),
         ("time", _time(record)),
         ("cpu", _cpu(record, attached)),
         ("memory", _memory(record)),
@@ -67,6 +68,7 @@ def _memory(record: StepRecord) -> str:
     peak = f"peak {'at least ' if sampled else ''}{format_bytes(memory.peak_bytes)}"
     return _join(
         peak + (f" of {format_bytes(limit)}" if limit else ""),
+        memory.peak_bound_bytes and f"at most {format_bytes(memory.peak_bound_bytes)}",
         memory.charged_peak_bytes and f"{format_bytes(memory.charged_peak_bytes)} with page cache and kernel memory",
         memory.swap_peak_bytes and f"swap {format_bytes(memory.swap_peak_bytes)}",
     )
@@ -103,10 +105,11 @@ def _tasks(record: StepRecord) -> str:
         return ""
     busiest = max(record.tasks, key=lambda task: task.cpu.total_s or 0)
     largest = max(record.tasks, key=lambda task: task.memory.peak_bytes or 0)
-    failed = sum(1 for task in record.tasks if task.exit.code or task.exit.signal)
+    failed = [task for task in record.tasks if task.exit.code or task.exit.signal]
+    named = "; ".join(f"rank {task.task_id}: {exit_text(task.exit.code, task.exit.signal)}" for task in failed[:3])
     return _join(
         len(record.tasks),
-        failed and f"{failed} failed",
+        failed and f"{len(failed)} failed ({named}{'; ...' * (len(failed) > 3)})",
         f"most CPU in rank {busiest.task_id} ({format_seconds(busiest.cpu.total_s)})",
         f"most memory in rank {largest.task_id} ({format_bytes(largest.memory.peak_bytes)})",
     )

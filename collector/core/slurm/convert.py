@@ -11,7 +11,8 @@ from jobacct.collector.core.slurm.tres import DISK, ENERGY, MEM, PAGES, VMEM, Tr
 
 def from_usage(usage: Usage, *, live: bool = False, tres_table: Sequence[Tres] | None = None) -> AcctRecord:
     """One task's record. Its memory totals are the current values if `live`, and otherwise the peaks."""
-    return _task_record(usage, AcctRecord.new(usage.task_id, usage.node_id, tres_table), live)
+    record = _task_record(usage, AcctRecord.new(usage.task_id, usage.node_id, tres_table), live)
+    return record if usage.node_joules is None else record.with_energy(round(usage.node_joules))
 
 
 def _task_record(usage: Usage, empty: AcctRecord, live: bool) -> AcctRecord:
