@@ -5,13 +5,11 @@ import json
 import os
 import pickle
 import select
-import signal
-import subprocess
 import time
 from typing import Any
 
 from jobacct.collector.config import Settings
-from jobacct.collector.host.child import Child
+from jobacct.collector.host.helper import Helper
 
 _LONGEST_PAUSE_S = 30.0
 _FAREWELL_S = 1.0
@@ -22,7 +20,7 @@ class SensorReader:
 
     def __init__(self, name: str, settings: Settings) -> None:
         self._name, self._settings = name, settings
-        self._process: Child | None = None
+        self._process: Helper | None = None
         self._first = True
         self._received = b""
         self._tried_at = -1e9  # when the last query began or, if it failed, ended
@@ -42,9 +40,9 @@ class SensorReader:
         self._tried_at = time.monotonic()
         request = b"?"
         if self._process is None or self._process.stdin.closed:
-            if self._process and self._process.poll() is None:
+            if self._process and self._process.is_running():
                 return  # it is stuck in the kernel, and a second one would be too
-            self._process = Child(["-m", f"{__package__}.reader_main"])
+            self._process = Helper(["-m", f"{__package__}.reader_main"])
             self._first, self._received = True, b""
             request = pickle.dumps((self._name, self._settings, memo)) + request
         self._allowed_s = self._settings.energy_start_timeout if self._first else self._settings.energy_timeout
@@ -83,12 +81,6 @@ class SensorReader:
         self._allowed_s = None
         if self._process and not self._process.stdin.closed:
             self._process.close()
-            deadline = time.monotonic() + _FAREWELL_S
-            # Until it is reaped its pid, which is the group's id, cannot be reused.
-            with contextlib.suppress(ChildProcessError, ProcessLookupError):
-                flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
-                while not os.waitid(os.P_PID, self._process.pid, flags) and time.monotonic() < deadline:
-                    time.sleep(0.01)
-                os.killpg(self._process.pid, signal.SIGKILL)
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            if not self._process.wait(_FAREWELL_S):
+                self._process.kill()
                 self._process.wait(0.2)

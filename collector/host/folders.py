@@ -35,6 +35,11 @@ def runtime_dir(uid: int | None = None) -> str:
     return f"/tmp/jobacct-{uid}" if uid else SYSTEM_RUNTIME
 
 
+def service_socket() -> str:
+    """Where the node service measures steps for any launcher and any user."""
+    return os.path.join(runtime_dir(0), "socket")
+
+
 def runtime_dirs(uid: int | None = None) -> tuple[str, str]:
     """The runtime folder, and the one that takes lock files while it is full."""
     uid, override = os.geteuid() if uid is None else uid, _override()

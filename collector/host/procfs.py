@@ -1,9 +1,10 @@
 """The few facts that the launch path needs from /proc. A process that has gone is routine, never an error."""
 
+import functools
 import os
 import signal
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _IS_EXITING, _FORKED_NO_EXEC = 0x4, 0x40  # PF_EXITING, PF_FORKNOEXEC
@@ -93,8 +94,22 @@ def is_running(pid: int, start_ticks: int | None) -> bool:
 
 def process_of(tid: int) -> int | None:
     """/proc answers for a thread's id as it does for a process's."""
-    words = (read(tid, "status") or b"").partition(b"\nTgid:")[2].split(maxsplit=1)
-    return int(words[0]) if words else None
+    return next(map(int, _words(tid, b"Tgid")), None)
+
+
+def _words(pid: int, key: bytes) -> list[bytes]:
+    return (read(pid, "status") or b"").partition(b"\n%b:" % key)[2].partition(b"\n")[0].split()
+
+
+def user_ids(pid: int) -> list[int]:
+    """Real, effective and saved."""
+    return [int(word) for word in _words(pid, b"Uid")[:3]]
+
+
+def signals(pid: int, kind: Literal["Blk", "Ign", "Cgt"]) -> set[int]:
+    """Those that it blocks, ignores or catches."""
+    mask = int((_words(pid, b"Sig" + kind.encode()) or [b"0"])[0], 16)
+    return {number for number in range(1, 65) if mask >> number - 1 & 1}
 
 
 def thread_ids(pid: int) -> list[int]:
@@ -182,5 +197,6 @@ def pid_namespace() -> int:
     return os.stat("/proc/self/ns/pid").st_ino
 
 
+@functools.cache
 def boot_id() -> str:
     return (read("sys", "kernel/random/boot_id") or b"").decode().strip()

@@ -90,6 +90,7 @@ def main() -> None:
             _write(file, _whole_lines(sys.stdin.buffer))
     except Exception as error:
         _give_up(error)
+    print("done")
 
 
 if __name__ == "__main__":

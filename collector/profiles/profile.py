@@ -48,6 +48,8 @@ class _Profile(Observer):
         self._writer: WriterProcess | None = None
 
     def started(self, record: StepRecord) -> None:
+        if self._writer:  # another collector has taken the step over
+            return
         self._maker = RowMaker(record)
         with self._naming_the_file():
             self._writer = self._open_writer(self._output.stream.fileno(), record)

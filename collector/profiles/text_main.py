@@ -31,6 +31,7 @@ def main() -> None:
     except OSError as error:
         print(error.strerror)
         sys.exit(1)
+    print("done")
 
 
 if __name__ == "__main__":

@@ -9,12 +9,11 @@ import fcntl
 import os
 import select
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Sequence
 
-from jobacct.collector.host.child import Child
+from jobacct.collector.host.helper import Helper
 
 MOST_BACKLOG = 8 << 20
 PIPE_BYTES = 1 << 20
@@ -25,14 +24,14 @@ _TOO_SLOW = "its file system or its reader does not keep up"
 
 
 class WriterProcess:
-    """Feeds a writer, which takes whole lines until `_END` or the end of its input, and prints why it gave up.
+    """Feeds a writer, which takes lines until `_END` or the end of its input, and prints "done" or why it gave up.
 
     Methods raise OSError, with the reason as its `strerror`.
     """
 
     def __init__(self, program: Sequence[str], file: int) -> None:
         """`program` is Python's arguments, to which the number of `file` is added. That stays the caller's."""
-        self._writer = Child([*program, str(file)], [file], OPENBLAS_NUM_THREADS="1")
+        self._writer = Helper([*program, str(file)], [file], OPENBLAS_NUM_THREADS="1")
         with contextlib.suppress(OSError):  # what is in the pipe outlives a killed collector, and the backlog does not
             fcntl.fcntl(self._writer.stdin, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         for pipe in (self._writer.stdin, self._writer.stdout):
@@ -43,7 +42,7 @@ class WriterProcess:
 
     def write(self, data: bytes) -> None:
         """Never waits."""
-        if self._writer.poll() is not None:
+        if not self._writer.is_running():
             raise self._failure() or OSError(errno.EPIPE, "its writer died")
         with self._lock:
             if len(self._backlog) > MOST_BACKLOG:
@@ -61,7 +60,7 @@ class WriterProcess:
                 del self._backlog[: os.write(self._writer.stdin.fileno(), self._backlog)]
         except BlockingIOError:
             pass
-        except BrokenPipeError:  # the writer's status will say why
+        except BrokenPipeError:  # the writer will say why
             self._backlog.clear()
         return bool(self._backlog)
 
@@ -83,17 +82,16 @@ class WriterProcess:
             self.write(_END)
             if pump := self._pump:
                 pump.join(PATIENCE_S)
-            self._writer.wait(max(deadline - time.monotonic(), 0))
+            if not self._writer.wait(deadline - time.monotonic()):
+                raise OSError(errno.ENOBUFS, _TOO_SLOW)
             if failure := self._failure():
                 raise failure
-        except subprocess.TimeoutExpired:
-            raise OSError(errno.ENOBUFS, _TOO_SLOW) from None
         finally:
             self.close()
 
     def _failure(self) -> OSError | None:
         complaint = (self._writer.stdout.read(4096) or b"").decode(errors="replace").strip()
-        return OSError(errno.EIO, complaint or "its writer died") if complaint or self._writer.returncode else None
+        return None if complaint == "done" else OSError(errno.EIO, complaint or "its writer died")
 
     def close(self) -> None:
         with self._lock:

@@ -13,6 +13,7 @@ from jobacct.collector.trackers.base import ScopeReading, has_memcg
 from jobacct.collector.trackers.table import Scope
 
 _NEVER_FALL = ("cpu.total_s", "io.read_bytes", "io.write_bytes", "memory.major_faults")
+_CPU_TIMES = ["cpu.user_s", "cpu.system_s", "cpu.total_s"]
 _LEVELS = frozenset(merged_by("latest"))
 _TRACKERS_COUNTERS = [key for key in COUNTERS if key.startswith(("io.", "processes.count"))]
 
@@ -64,7 +65,7 @@ class Account:
 
     def carry_on_from(self, earlier: StepRecord | Usage) -> None:
         """After a first reading. That has counted the living afresh, so only what the dead had used is added."""
-        for key, (value, _) in lower_bounds(earlier, _TRACKERS_COUNTERS).items():
+        for key, (value, _) in lower_bounds(earlier, _TRACKERS_COUNTERS + _CPU_TIMES * (not self.scope.cgroup)).items():
             self.baseline[key] = -max(value - self.value(key), 0)
         for key, (value, _) in lower_bounds(earlier, PEAKS).items():
             self.figures[key] = max(value, self.value(key)), "sampled"

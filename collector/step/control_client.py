@@ -10,8 +10,9 @@ from typing import NamedTuple
 from jobacct.collector.core.errors import JobacctError, UnavailableError
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.host.folders import users_since_boot
+from jobacct.collector.host.sockets import peer_of, short_address
 from jobacct.collector.host.users import user_name
-from jobacct.collector.step.control_server import Answer, peer_uid, short_address
+from jobacct.collector.step.control_server import Answer
 from jobacct.collector.step.lock_file import lock_paths, socket_name
 
 _PATIENCE_S = 30
@@ -71,7 +72,7 @@ def _exchange(step: Address, request: str) -> bytes:
         connection.settimeout(_PATIENCE_S)
         with short_address(path) as address:
             connection.connect(address)
-        if peer_uid(connection) != step.collector_uid:
+        if peer_of(connection).uid != step.collector_uid:
             raise ValueError("somebody else is listening")
         reply = bytearray()
         try:

@@ -7,14 +7,15 @@ import contextlib
 import json
 import os
 import socket
-import struct
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.core.record import StepRecord
+from jobacct.collector.host.closer import Closer
+from jobacct.collector.host.sockets import listen_at, peer_of
 
 REQUESTS = ("stat", "suspend", "resume", "cancel")
 _PATIENCE_S = 5
@@ -26,49 +27,30 @@ class Answer(NamedTuple):
     pids: Sequence[int] = ()
 
 
-def peer_uid(connection: socket.socket) -> int:
-    uid: int = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
-    return uid
-
-
-@contextlib.contextmanager
-def short_address(path: str) -> Iterator[str]:
-    folder, name = os.path.split(path)
-    fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{fd}/{name}"
-    finally:
-        os.close(fd)
-
-
 class ControlServer:
     def __init__(self, path: str, owner: int, handle: Callable[[str, int], Answer]) -> None:
         self._path, self._owner, self._handle = path, owner, handle
         # The owner has a share of their own, so that they cannot crowd out root.
         self._room = {uid: threading.Semaphore(_MOST_AT_ONCE) for uid in (0, owner)}
         self._socket: socket.socket | None = None
+        self._closer = Closer()
         self._answering: set[threading.Thread] = set()
 
     def listen(self) -> None:
         """Until `close`. At other times a client is turned away at once."""
         if self._socket:
             return
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self._socket = listen_at(self._path, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0o600, 64)
         try:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._path)
-            with short_address(self._path) as address:
-                self._socket.bind(address)
-            os.chmod(self._path, 0o600)
             if self._owner != os.geteuid():
                 os.chown(self._path, self._owner, -1)
-            self._socket.listen(64)
         except OSError:
             self.close()
             raise
 
     def fileno(self) -> int | None:
-        return self._socket.fileno() if self._socket else None
+        """None also while refused connections pile up."""
+        return self._socket.fileno() if self._socket and not self._closer.is_behind else None
 
     def accept(self) -> None:
         """Never waits: each client gets a thread, so a slow one cannot hold up a limit."""
@@ -77,13 +59,14 @@ class ControlServer:
             connection, _ = self._socket.accept()
         except (BlockingIOError, ConnectionError):
             return
-        uid = peer_uid(connection)
+        uid = peer_of(connection).uid
         if uid in self._room and self._room[uid].acquire(blocking=False):
             threading.Thread(target=self._serve, args=(connection, uid), name="jobacct-control", daemon=True).start()
             return
         refusal = "too many requests at once; try again" if uid in self._room else "only root and its owner may do that"
-        with connection, contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
             connection.send(_line({"error": refusal}), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        self._closer.close(connection)
 
     def _serve(self, connection: socket.socket, uid: int) -> None:
         reply: dict[str, object]

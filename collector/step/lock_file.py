@@ -9,7 +9,6 @@ that cannot be found. Format version 1.
 import contextlib
 import errno
 import fcntl
-import json
 import os
 import stat
 import time
@@ -85,6 +84,8 @@ class LockFile:
         return None
 
     def add(self, **facts: object) -> None:
+        import json  # a run that is served only lists these files
+
         line = b"\n" + json.dumps(facts).encode()
         with contextlib.suppress(OSError):  # a full disk must not stop the job
             if os.write(self._fd, line) == len(line):
@@ -97,13 +98,24 @@ class LockFile:
         return bool(os.fstat(self._fd).st_mode & stat.S_ISVTX)
 
     def facts(self) -> dict[str, Any]:
+        import json
+
         known: dict[str, Any] = {}
         for line in os.pread(self._fd, os.fstat(self._fd).st_size, 0).splitlines():
             with contextlib.suppress(ValueError, TypeError):
                 if "version" in (facts := json.loads(line)):  # a collector took over, and says these anew
-                    known = {key: value for key, value in known.items() if not key.startswith(("place ", "concluded"))}
+                    known = {
+                        key: value
+                        for key, value in known.items()
+                        if not key.startswith(("place ", "exit ", "concluded"))
+                    }
                 known |= facts
         return known
+
+    def moved(self) -> "LockFile":
+        """For a new holder. Closing this one then does nothing."""
+        fd, self._fd = self._fd, -1
+        return LockFile(self.path, fd)
 
     def release(self) -> None:
         for path in (self.socket_path, self.path):

@@ -1,6 +1,5 @@
 """One step's clock, tasks and readings. Not thread-safe: `RunningStep` holds the lock."""
 
-import copy
 import os
 import time
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from jobacct.collector.core.ending import lasting_notes
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.figures import COUNTERS, PEAKS, fill, lower_bounds, sources_of
+from jobacct.collector.core.identity import identify
 from jobacct.collector.core.meter import Meter
 from jobacct.collector.core.record import Container, Exit, Limits, Oom, Quality, State, StepRecord, Usage
 from jobacct.collector.energy.step import StepMeter
@@ -18,17 +18,28 @@ from jobacct.collector.step.account import Account, Task
 from jobacct.collector.step.observers import Observers
 from jobacct.collector.step.plan import Plan
 from jobacct.collector.step.step_cgroups import StepCgroups
-from jobacct.collector.trackers.base import Setup
+from jobacct.collector.trackers.base import Setup, has_memcg
 from jobacct.collector.trackers.choice import open_tracker
 from jobacct.collector.trackers.table import ProcessTable, Scope
 
 _COMMANDS_KEPT = 10
 _MOST_NOTES = 32
-_GAP = "the service was restarted: processes, peaks and energy from {:.1f} s to {:.1f} s may be missing"
+_MOST_NAMED = 8
+_NO_CONTROLLERS = (
+    "the step has no memory controller, as its launcher shares a cgroup or was not delegated one; see 'jobacct doctor'"
+)
+_GAP = "the {} was restarted: processes, peaks and energy from {:.1f} s to {:.1f} s may be missing"
 
 
 class Measurement:
-    def __init__(self, plan: Plan, step_id: str, cgroups: StepCgroups, cost_s: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        step_id: str,
+        cgroups: StepCgroups,
+        cost_s: Callable[[], float],
+        write_down: Callable[..., None],
+    ) -> None:
         self.plan, self.id, self.cgroups = plan, step_id, cgroups
         self.node = plan.node or os.uname().nodename
         self.container = Container(cgroups.cgroup.id, cgroups.cgroup.path) if cgroups.cgroup else Container()
@@ -38,7 +49,11 @@ class Measurement:
         self.collector_kills: int | None = None
         self.verdict: State | None = None  # set when jobacct ends the step
         self.reason: str | None = None
+        self.deciding_exit: Exit | None = None  # of the task for whose failure it did
+        self._killed: dict[int, str] = {}
+        self._write_down, self._written_peak, self._sampled_s = write_down, 0.0, 0.0
         self.complete = True
+        self.launched = False  # its tasks are our children, and so began in our cgroup
         self.start_unix_s: float | None = None
         self._cost_s = cost_s
         self._user = user_name(plan.uid)
@@ -51,13 +66,15 @@ class Measurement:
         self.account = Account(Scope(cgroups.cgroup))
         self._meters: list[Meter] = [StepMeter(plan.settings)]
         self.table = ProcessTable(lambda batch: self.observers.tell(lambda o: o.processes_ended(batch)), plan.keep_argv)
-        setup = Setup(self.account.scope, self.table, plan.settings, plan.ring_bytes)
+        setup = Setup(self.account.scope, self.table, plan.settings, plan.ring_bytes, family=plan.served)
         try:
             self.tracker, self._tracker_reason = open_tracker(setup)
         except UnavailableError as error:
             raise UnavailableError(f"{error} ({cgroups.why_none})") if cgroups.why_none else error from error.__cause__
         if cgroups.why_none:
             self.note(f"the step has no cgroup: {cgroups.why_none}")
+        elif cgroups.own and not has_memcg(cgroups.own) and cgroups.hierarchy and not cgroups.hierarchy.hybrid:
+            self.note(_NO_CONTROLLERS)
         cgroups.living = self.tracker.living
         if self.tracker.blind_spot:
             self.note(self.tracker.blind_spot, incomplete=True)
@@ -92,8 +109,8 @@ class Measurement:
         self.table.origin_s = self._start_s = now_s() - max(now - self.start_unix_s, 0)
         if earlier := self.plan.earlier:  # no step starts a process in every microsecond
             self.table.resume(round(self.elapsed_s() * 1e6), earlier.commands)
-        if cgroup and not self.cgroups.own:
-            if cgroup.populated() and not self.plan.held:
+        if cgroup and (earlier or not self.cgroups.own):
+            if cgroup.populated() and not self.plan.held and not self.plan.lock:
                 self.note("the cgroup was already in use: CPU time and I/O include what was used before we came")
             self.tracker.adopt_step()
 
@@ -103,20 +120,28 @@ class Measurement:
         record = self.record()
         self.observers.tell(lambda observer: observer.started(record))
         for meter in self._meters:
-            meter.start(record.container.path, self.plan.ticked)
+            meter.start(record.container.path, self.plan.ticked or self.plan.served)
         return record
 
     def _carry_on_from(self, earlier: StepRecord) -> None:
         self._suspended_s, self.oom = earlier.suspended_s or 0, earlier.oom
         self.mark_suspended(self.cgroups.frozen())
+        if self.collector_kills is not None:
+            self.collector_kills = earlier.memory.oom_kills or 0
         for note in lasting_notes(earlier):
             self.note(note)
-        self.note_gap(_GAP.format(earlier.elapsed_s or 0, self.elapsed_s()))
+        self.note_gap(
+            _GAP.format("service" if self.plan.ticked else "collector", earlier.elapsed_s or 0, self.elapsed_s())
+        )
         self.read()
+        if earlier.state == "SUSPENDED" and self.cgroups.steerable and not self.cgroups.cgroup:
+            self.cgroups.claim_stopped()
+            self.set_suspended(True)
         self.account.carry_on_from(earlier)
-        running = {task.rank: task for task in self.tasks}
+        by_pid, pids = {task.scope.pid: task for task in self.tasks}, {usage.pid for usage in earlier.tasks}
+        by_rank = {task.rank: task for task in self.tasks if task.scope.pid not in pids}
         for usage in earlier.tasks:
-            if task := running.get(usage.task_id):
+            if task := by_pid.pop(usage.pid, None) or by_rank.pop(usage.task_id, None):
                 task.carry_on_from(usage)
             else:
                 self.tasks.append(task := Task(None, usage.task_id, usage.node_id))
@@ -135,6 +160,7 @@ class Measurement:
         if suspended != self.suspended:
             self.cgroups.freeze(suspended)
             self.mark_suspended(suspended)
+            self._write_down(suspended_s=self._suspended_s, suspended_since=time.time() if suspended else None)
 
     def mark_suspended(self, suspended: bool) -> None:
         """Stop or start the clock alone."""
@@ -148,6 +174,13 @@ class Measurement:
         fill(usage, task.figures)
         return usage
 
+    def node_joules(self) -> float | None:
+        record = StepRecord(elapsed_s=self.elapsed_s())
+        fill(record, self.account.figures)
+        for meter in self._meters:
+            meter.fill(record, self.plan.earlier)
+        return record.energy.node_joules
+
     def drain(self) -> bool:
         more = self.tracker.drain()
         self.table.flush(now_s())
@@ -159,6 +192,9 @@ class Measurement:
             if not account.retired:
                 account.update(readings[account.scope])
         self.table.flush(now_s())
+        if (peak := self.account.value("memory.peak_bytes")) > 1.01 * self._written_peak and not self.plan.ticked:
+            self._write_down(peak=peak)  # far cheaper than a checkpoint, and the one figure that a cgroup forgets
+            self._written_peak = peak
         if self.account.vanished:
             self.note(
                 "the cgroup was removed before the last reading, so its figures are the last seen", incomplete=True
@@ -172,7 +208,7 @@ class Measurement:
 
     def sample(self) -> StepRecord:
         self.read(new_interval=True)
-        record = self.record()
+        record, self._sampled_s = self.record(), now_s()
         self.observers.tell(lambda observer: observer.sampled(record))
         return record
 
@@ -180,8 +216,8 @@ class Measurement:
         """As of the last reading."""
         plan = self.plan
         record = StepRecord(job=plan.job, step=self.id, node=self.node, command=list(plan.command))
-        for key, value in plan.identity:
-            setattr(record, key, copy.copy(value))
+        identify(record, plan.identity)
+        record.request.mem_bytes = plan.settings.mem_asked or record.request.mem_bytes
         record.user, record.uid, record.reason, record.oom = self._user, plan.uid, self.reason, self.oom
         record.start_unix_s, record.limits = self.start_unix_s, Limits(**self.limits.to_dict())
         record.elapsed_s, record.suspended_s = round(self.elapsed_s(), 6), round(self.suspended_s(), 6)
@@ -193,10 +229,14 @@ class Measurement:
         if self.collector_kills is not None:
             record.memory.oom_kills = (record.memory.oom_kills or 0) + self.collector_kills
             sources["memory.oom_kills"] = "exact"
+        if self.cgroups.steerable:
+            record.processes.killed = len(self._killed.keys() - {task.scope.pid for task in self.tasks})
+            sources["processes.killed"] = "exact"
         tracker, cost_s = self.tracker, round(self._cost_s(), 6)
         record.quality = Quality(
             tracker.name, self._tracker_reason, tracker.lost_events, cost_s, self.complete, sources, list(self.notes)
         )
+        record.quality.notes += filter(None, [self.killed_note()])
         record.state = "SUSPENDED" if self.suspended else "RUNNING"
         for meter in self._meters:
             meter.fill(record, plan.earlier)
@@ -204,9 +244,27 @@ class Measurement:
 
     # The end
 
+    def name_the_killed(self) -> None:
+        """Before ending all that still run."""
+        for pid in self.cgroups.reachable():
+            if pid not in self._killed:
+                found = procfs.status(pid) if len(self._killed) < _MOST_NAMED else None
+                self._killed[pid] = f"{found.comm}[{pid}]" if found else ""
+
+    def killed_note(self) -> str | None:
+        if not (count := len(self._killed)):
+            return None
+        names = list(filter(None, self._killed.values()))
+        names += [f"{count - len(names):,} more"] * (count > len(names))
+        return f"ended {count:,} process{'es' * (count > 1)} that still ran at the step's end: {', '.join(names)}"
+
+    def since_sample_s(self) -> float:
+        return now_s() - self._sampled_s
+
     def stop(self, ago_s: float = 0) -> None:
         """Stop the clock, if it still runs, and kill what the tasks left running."""
         self._end_s = self._end_s or max(now_s() - ago_s, self._start_s)
+        self.name_the_killed()
         if survivors := self.cgroups.kill():
             names = ", ".join(f"{(found := procfs.status(pid)) and found.comm}[{pid}]" for pid in survivors[:8])
             self.note(f"these outlived SIGKILL, stuck in the kernel, and keep the cgroup: {names}", incomplete=True)
@@ -218,12 +276,20 @@ class Measurement:
         if self.table.living:
             self.tracker.living()
         self.read()
+        self._bound_the_peak()
         cpu = self.account.figures.get("cpu.total_s")
         if cpu and self.cgroups.own and self.table.count == 1 and not self.tracker.lost_events:
             for key in list(self.table.waiting):
                 self.table.settle(key, cpu[0])
         if left := self.account.value("processes.left"):
             self.note(f"{left} processes left the step's cgroup; what they used afterwards is not counted", True)
+
+    def _bound_the_peak(self) -> None:
+        """A polled peak is a lower bound. The peak of a cgroup around the step is an upper one."""
+        peak, source = self.account.figures.get("memory.peak_bytes", (0, "sampled"))
+        is_enclosed = (self.cgroups.own or self.launched) and not self.account.adopted
+        if source == "sampled" and is_enclosed and (bound := self.cgroups.enclosing_peak()):
+            self.account.figures["memory.peak_bound_bytes"] = max(bound, peak), "attributed"
 
     def make_up_for_cgroup(self) -> None:
         """It went before its last reading, but the tracker knows what the ended processes used."""

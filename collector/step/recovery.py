@@ -16,7 +16,7 @@ def recover_orphans(kill_leftovers: bool) -> list[str]:
         from jobacct.collector.step.orphan import Orphan, hand_over
 
         with contextlib.suppress(Exception), contextlib.closing(Orphan(lock)) as orphan:
-            if orphan.is_ours_to_finish() and not orphan.is_running():
+            if orphan.is_ours_to_finish() and not orphan.is_awaited() and not orphan.is_running():
                 orphan.finish(kill_leftovers)
                 finished.append(orphan)
     return hand_over(finished, _BEFORE_A_LAUNCH_S if kill_leftovers else _BEFORE_A_QUERY_S) if finished else []

@@ -1,15 +1,22 @@
 """What lets other processes find a running step: its id, its lock file and its control socket."""
 
 import contextlib
+import math
 from collections.abc import Callable
 
 from jobacct.collector.core.errors import InputError, UnavailableError, describe_fault
+from jobacct.collector.history.journal import policy_of
 from jobacct.collector.host import procfs
 from jobacct.collector.step.control_server import Answer, ControlServer
 from jobacct.collector.step.lock_file import VERSION, LockFile, next_step_number, return_step_number
-from jobacct.collector.step.plan import Plan, policy_of
+from jobacct.collector.step.plan import Plan
 
 UNREACHABLE = "stat and cancel cannot reach this step: {}"
+_MOST_SERVED_LINES = 200  # or its user could fill the runtime folder. Nobody resumes it, so its first lines are enough
+
+
+class AlreadyRunningError(InputError):
+    pass
 
 
 class Registration:
@@ -20,7 +27,8 @@ class Registration:
         self.problem: str | None = None
         self._plan = plan
         self._number: int | None = None  # from the job's counter, until the step begins
-        self._lock: LockFile | None = None
+        self._lock, self._lines = plan.lock, 0
+        self.write_down(detached=None)
         while plan.published and not self._lock and not self.problem:
             try:
                 self._lock = self._take()
@@ -50,17 +58,19 @@ class Registration:
                     return orphan
                 orphan.close()
             if plan.step:
-                raise InputError(
-                    f"step {plan.job}.{plan.step} is already running on this node", "choose another --step"
+                raise AlreadyRunningError(
+                    f"step {plan.job}.{plan.step} is already running on this node",
+                    "choose another --step or, if its launcher has died, call Gather.reattach",
                 ) from None
         return None
 
     def write_down(self, **facts: object) -> None:
-        if self._lock:
+        if self._lock and self._lines < (_MOST_SERVED_LINES if self._plan.served else math.inf):
+            self._lines += 1
             self._lock.add(**facts)
 
     def begin(self, node: str, start_unix_s: float | None) -> None:
-        self._number = None
+        self._number, self._lines = None, 0
         self.write_down(node=node, start=start_unix_s)
 
     def release(self) -> None:

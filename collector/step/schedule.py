@@ -8,23 +8,45 @@ from jobacct.cgroup.group import Cgroup
 from jobacct.collector.core.record import StepRecord
 
 _MOST_IDLE_TICKS = 120  # memory can be reclaimed, and energy billed, with no CPU time used
+_FIRST_POLL_S, _FIRST_LOOK_S = 0.05, 0.1
 
 
 class Timer:
     def __init__(self, interval_s: float = 0) -> None:
-        self._interval_s = interval_s
+        self.interval_s = interval_s
         self.next_s: float | None = None
 
     def is_due(self, now: float, suspended: bool) -> bool:
         """If so, it moves on to the next beat. A pause starts a whole interval afresh."""
-        if suspended or not self._interval_s:
+        if suspended or not self.interval_s:
             self.next_s = None
         elif self.next_s is None:
-            self.next_s = now + self._interval_s
+            self.next_s = now + self.interval_s
         elif now >= self.next_s:
-            self.next_s += self._interval_s * (1 + (now - self.next_s) // self._interval_s)
+            self.next_s += self.interval_s * (1 + (now - self.next_s) // self.interval_s)
             return True
         return False
+
+
+class Backoff:
+    """Readings between the samples: often at first, and then ever more seldom, until the samples are as close."""
+
+    def __init__(self, polls: bool) -> None:
+        """A tracker that `polls` misses what passes between two readings. Another's are only written down."""
+        self._polls = polls
+        self._next_s = _FIRST_POLL_S if polls else _FIRST_LOOK_S  # in the step's time
+
+    def wait_s(self, elapsed_s: float, interval_s: float) -> float | None:
+        """None when the samples, at this interval, have taken over."""
+        return max(self._next_s - elapsed_s, 0) if self._gap_s(elapsed_s, 0) < interval_s else None
+
+    def looked(self, elapsed_s: float, cost_s: float) -> None:
+        self._next_s = elapsed_s + self._gap_s(elapsed_s, cost_s)
+
+    def _gap_s(self, elapsed_s: float, cost_s: float) -> float:
+        if not self._polls:
+            return _FIRST_LOOK_S + elapsed_s / 2
+        return min(max(_FIRST_POLL_S, elapsed_s / 8, 10 * cost_s), _FIRST_POLL_S + elapsed_s / 2)
 
 
 class IdleWatch:

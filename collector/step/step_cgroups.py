@@ -5,8 +5,9 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
-from jobacct.cgroup import placement
+from jobacct.cgroup import placement, readers
 from jobacct.cgroup.container import OwnCgroup
 from jobacct.cgroup.group import Cgroup, CgroupError
 from jobacct.cgroup.hierarchy import Hierarchy, find_hierarchy
@@ -16,6 +17,9 @@ from jobacct.collector.step.plan import Plan
 from jobacct.collector.trackers.base import Living
 
 _KILL_PATIENCE_S = 30
+_ROUNDS = 20  # of stopping what was forked during the last round
+
+Identity = tuple[int, int | None]  # a pid and its start
 
 
 class StepCgroups:
@@ -26,7 +30,9 @@ class StepCgroups:
     hierarchy: Hierarchy | None = None
     why_none: CgroupError | None = None  # if it should have had one
 
-    def __init__(self, steerable: bool) -> None:
+    def __init__(self, steerable: bool, signaller: int = 0) -> None:
+        self._signaller = signaller  # we signal only what this user could
+        self._stopped: set[Identity] = set()  # by us, for want of a freezer
         self.steerable = steerable  # whether we may signal its processes
         self.living: Callable[[], list[Living]] = list
         self.children: set[int] = set()  # tasks that we have not reaped: ours to signal, even if they move out
@@ -38,7 +44,10 @@ class StepCgroups:
             cgroups = cls._borrow(plan.borrowed)
             write_down(borrowed=cgroups.cgroup and cgroups.cgroup.path, id=cgroups.cgroup and cgroups.cgroup.id)
             return cgroups
-        cgroups = cls(steerable=plan.contained)
+        cgroups = cls(plan.steerable, plan.uid if plan.served else os.geteuid())
+        if plan.lock:
+            cgroups._take_over(plan.lock.facts())
+            return cgroups
         name = step = "-".join(filter(None, (step_id, plan.instance)))
         while plan.contained and not cgroups.own and not cgroups.why_none:
             try:
@@ -52,19 +61,18 @@ class StepCgroups:
                 cgroups.why_none = error
         return cgroups
 
+    def _take_over(self, facts: dict[str, Any]) -> None:
+        if facts.get("id"):
+            self.cgroup = self.own = OwnCgroup.reopen(facts["path"], facts["id"])
+            if not self.own:
+                raise UnavailableError(f"the step's cgroup {facts['path']} has gone")
+            self.hierarchy = find_hierarchy()
+
     @classmethod
     def _borrow(cls, path: str) -> "StepCgroups":
-        """`path` is a folder of the v2 hierarchy, or a cgroup as /proc/PID/cgroup names it."""
         cgroups = cls(steerable=False)
-        try:
-            cgroups.hierarchy = find_hierarchy()
-        except CgroupError as error:
-            raise UnavailableError(error.cause, error.fix) from error
-        for folder in (os.path.realpath(path), cgroups.hierarchy.folder(path)):
-            if folder and os.path.exists(f"{folder}/cgroup.controllers"):
-                cgroups.cgroup = Cgroup(folder)
-                return cgroups
-        raise InputError(f"{path!r} is not a v2 cgroup; give a folder below {cgroups.hierarchy.mount_point}")
+        cgroups.cgroup, cgroups.hierarchy = Cgroup(folder_of(path)), find_hierarchy()
+        return cgroups
 
     def make_task(self, rank: int) -> OwnCgroup | None:
         if not self.own:
@@ -115,15 +123,10 @@ class StepCgroups:
                 self._signal_strays(number)
         elif self.steerable:
             wanted = None if pids is None else set(pids)
-            for pid, start_ticks in self._identities():
+            # Parents first, or one that waits for its child could exit before it hears of the signal.
+            for pid, start_ticks in sorted(self._reachable(), key=lambda one: (one[1] or 0, one[0])):
                 if wanted is None or pid in wanted:
                     procfs.send_signal(pid, start_ticks, number)
-
-    def signal_children(self, number: int, skip_group: int | None) -> None:
-        for pid in self.children:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                if os.getpgid(pid) != skip_group:
-                    os.kill(pid, number)
 
     def _signal_strays(self, number: int) -> None:
         for pid in self.children:
@@ -134,8 +137,34 @@ class StepCgroups:
     def pids(self) -> list[int]:
         return self.cgroup.pids() if self.cgroup else [pid for pid, _ in self._identities()]
 
-    def _identities(self) -> set[tuple[int, int | None]]:
+    def _identities(self) -> set[Identity]:
         return {(node.process.pid, node.start_ticks) for node, _ in self.living() if node.process.pid}
+
+    def _reachable(self) -> set[Identity]:
+        """As kill(2) has it, which leaves out what has become another user for good, as sudo does."""
+        uid = self._signaller
+        return {one for one in self._identities() if not uid or uid in procfs.user_ids(one[0])[::2]}
+
+    def reachable(self) -> list[int]:
+        """The processes that we could end."""
+        if self.own:
+            return sorted({*(self.own.pids() if self.own.populated() else ()), *filter(_is_alive, self.children)})
+        return sorted(pid for pid, _ in self._reachable()) if self.steerable else []
+
+    def wake(self) -> None:
+        """Continue the processes that are stopped, so that they see the signal that they were sent."""
+        self.signal(signal.SIGCONT, filter(_is_stopped, self.reachable()))
+
+    def enclosing_peak(self) -> int | None:
+        """The most that the nearest memory cgroup around the step, or else around this process, has ever held."""
+        with contextlib.suppress(CgroupError, OSError):
+            hierarchy = self.hierarchy or find_hierarchy()
+            folder = self.cgroup.path if self.cgroup else hierarchy.folder_of() or hierarchy.mount_point
+            for path in (folder, *hierarchy.ancestors(folder)):
+                with contextlib.closing(Cgroup(path)) as cgroup:
+                    if peak := readers.read_number(cgroup, "memory.peak"):
+                        return peak
+        return None
 
     def require_steerable(self) -> None:
         if not self.steerable:
@@ -144,21 +173,35 @@ class StepCgroups:
     def frozen(self) -> bool:
         return bool(self.cgroup and self.cgroup.frozen())
 
+    def claim_stopped(self) -> None:
+        """Where there is no freezer: an earlier collector stopped them, and we are to continue them."""
+        self._stopped |= {one for one in self._reachable() if _is_stopped(one[0])}
+
     def freeze(self, frozen: bool) -> None:
         self.require_steerable()
         if self.own and self.own.has("cgroup.freeze"):
             self.own.freeze(frozen, patience_s=2)
+        elif frozen:
+            for _ in range(_ROUNDS):
+                running = {one for one in self._reachable() - self._stopped if not _is_stopped(one[0])}
+                if not running:
+                    break
+                self._stopped |= running
+                for identity in running:
+                    procfs.send_signal(*identity, signal.SIGSTOP)
         else:
-            self.signal(signal.SIGSTOP if frozen else signal.SIGCONT)
+            for identity in self._stopped:
+                procfs.send_signal(*identity, signal.SIGCONT)
+            self._stopped = set()
 
     def kill(self) -> list[int]:
         """Kill what is left, and return the survivors."""
         self._signal_strays(signal.SIGKILL)
         if self.own:
             return self.own.kill()
-        stopped: set[tuple[int, int | None]] = set()
+        stopped: set[Identity] = set()
         deadline = time.monotonic() + _KILL_PATIENCE_S
-        while self.steerable and time.monotonic() < deadline and (running := self._identities() - stopped):
+        while self.steerable and time.monotonic() < deadline and (running := self._reachable() - stopped):
             for identity in running:  # stopped first, so that none forks a child that we would never find
                 procfs.send_signal(*identity, signal.SIGSTOP)
             stopped |= running
@@ -179,3 +222,23 @@ class StepCgroups:
         for cgroup in (*self._opened, self.cgroup):
             if cgroup:
                 cgroup.close()
+
+
+def folder_of(path: str) -> str:
+    """`path` is a folder of the v2 hierarchy, or a cgroup as /proc/PID/cgroup names it."""
+    try:
+        hierarchy = find_hierarchy()
+    except CgroupError as error:
+        raise UnavailableError(error.cause, error.fix) from error
+    for folder in (os.path.realpath(path), hierarchy.folder(path)):
+        if folder and os.path.exists(f"{folder}/cgroup.controllers"):
+            return folder
+    raise InputError(f"{path!r} is not a v2 cgroup; give a folder below {hierarchy.mount_point}")
+
+
+def _is_alive(pid: int) -> bool:
+    return (found := procfs.status(pid)) is not None and not found.ended
+
+
+def _is_stopped(pid: int) -> bool:
+    return (found := procfs.status(pid)) is not None and found.state == "T"

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import resource
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple
 
 from jobacct.cgroup.container import OwnCgroup
 from jobacct.cgroup.group import Cgroup, CgroupError
@@ -13,36 +15,47 @@ from jobacct.collector.core.record import Exit, Usage
 from jobacct.collector.host import procfs
 from jobacct.collector.step.account import Task
 from jobacct.collector.step.measurement import Measurement
+from jobacct.collector.step.plan import new_mark
 
 MOST_FOUND = 4096
-_WRAPPER_BYTES = 8 << 20
+_WRAPPER_BYTES, _WRAPPER_S = 8 << 20, 0.1
 _CARRIED = ("io.read_bytes", "io.write_bytes", "io.block_read_bytes", "io.block_write_bytes", "memory.major_faults")
+_LATE = "task {} had begun before it was added, so what it did until then is missing; start it with Gather.popen"
+_NOT_HELD = "task {} had begun before it was added, so its earlier memory and children are missing; hold it before exec"
 
 # Given a rank, the descriptor of its cgroup and variables for its environment; returns the pid.
 Spawn = Callable[[int, int | None, dict[str, str]], int]
+# "held" is by start-task, so it has no offspring. One that is "added" should have none, and is late if it has.
+Arrival = Literal["held", "added", "adopted"]
 Beginning = contextlib.AbstractContextManager[None]
 
 
 class FoundTask(NamedTuple):
-    """One that already runs in a borrowed cgroup."""
+    """One that already runs: in a borrowed cgroup, or since a previous collector started it."""
 
     rank: int
     node_id: int
     pid: int
     folder: str | None = None  # of a cgroup that it has to itself
+    ended: Exit | None = None  # if its main process has
+    mark: str | None = None
+    is_child: bool = False  # ours, and not yet reaped, so all that it has used is the step's
 
 
 class Tasks:
-    def __init__(self, step: Measurement, write_down: Callable[..., None]) -> None:
-        self._step, self._cgroups, self._write_down = step, step.cgroups, write_down
+    def __init__(self, step: Measurement, write_down: Callable[..., None], on_exit: Callable[[Task], None]) -> None:
+        self._step, self._cgroups, self._write_down, self.on_exit = step, step.cgroups, write_down, on_exit
         self._by_pid: dict[int, Task] = {}  # until they are removed
-        self._placed = 0
+        self._starts: dict[int, int | None] = {}  # of their main processes, until those are known to have ended
+        self._found: set[tuple[int, int]] = set()  # ranks and pids that a launcher may yet add once more
+        self._carried_joules = 0.0
 
     def start(self, ranks: Iterable[int], node_id: int, spawn: Spawn, beginning: Beginning) -> None:
+        self._step.launched = True
         for task in [self._new(rank, node_id) for rank in ranks]:
             scope = task.scope
             if not scope.cgroup:
-                scope.mark = f"JOBACCT_TASK_{os.urandom(8).hex()}"
+                scope.mark = new_mark()
             pid = spawn(task.rank, scope.cgroup.fd if scope.cgroup else None, {scope.mark: "1"} if scope.mark else {})
             self._by_pid[pid] = task
             self._cgroups.children.add(pid)
@@ -50,13 +63,34 @@ class Tasks:
             for pid, task in self._by_pid.items():
                 self._place(task, pid, fresh=True)
 
-    def add(self, pid: int, rank: int, node_id: int, with_offspring: bool, beginning: Beginning) -> None:
-        if pid in self._by_pid:
-            raise InputError(f"process {pid} is already a task of this step", "remove it first")
+    def add_held(self, tasks: Sequence[FoundTask], check: Callable[[], None], beginning: Beginning) -> None:
+        """Somebody else's children, in a step with no cgroup. `check` raises if a pid has been reused meanwhile."""
+        self._refuse_twice([task.pid for task in tasks])
+        new = [(self._new(task.rank, task.node_id), task.pid) for task in tasks]
+        for task, pid in new:
+            task.scope.pid = pid
+        with beginning:
+            for task, pid in new:
+                self._place(task, pid, fresh=True)
+                self._by_pid[pid] = task
+                if _has_begun(pid) or _brings_memory(pid) or _has_forked(pid):
+                    self._step.note_gap(_NOT_HELD.format(task.rank))
+            check()
+
+    def _refuse_twice(self, pids: list[int]) -> None:
+        if twice := [pid for pid, count in Counter(pids).items() if count > 1 or pid in self._by_pid]:
+            raise InputError(f"process {twice[0]} is already a task of this step", "remove it first")
+
+    def add(self, pid: int, rank: int, node_id: int, arrival: Arrival, mark: str | None, beginning: Beginning) -> None:
+        if (rank, pid) in self._found and pid in self._by_pid:
+            self._found.remove((rank, pid))
+            return
+        self._refuse_twice([pid])
         task = self._new(rank, node_id, None if self._cgroups.own else self._cgroups.find_task(pid))
+        task.scope.mark = mark
         with beginning:
             try:
-                self._place(task, pid, fresh=False, with_offspring=with_offspring)
+                self._place(task, pid, fresh=arrival == "held" and not self._step.plan.borrowed, arrival=arrival)
             except BaseException:
                 self._retire(task)
                 self._step.tasks.remove(task)
@@ -66,16 +100,22 @@ class Tasks:
     def add_found(self, found: Iterable[FoundTask], beginning: Beginning) -> None:
         known = self._step.tasks
         ranks, pids, new = {task.rank for task in known}, {task.scope.pid for task in known}, []
-        for rank, node_id, pid, folder in found:
-            if rank not in ranks and pid not in pids and len(known) < MOST_FOUND:
+        for one in found:
+            if one.rank not in ranks and one.pid not in pids and len(known) < MOST_FOUND:
                 cgroup = None
                 with contextlib.suppress(FileNotFoundError):
-                    cgroup = self._cgroups.open_task(folder) if folder else None
-                new.append((self._new(rank, node_id, cgroup), pid))
+                    cgroup = self._cgroups.open_task(one.folder) if one.folder else None
+                new.append((self._new(one.rank, one.node_id, cgroup), one))
         with beginning:
-            for task, pid in new:
-                self._place(task, pid, fresh=False)
-                self._by_pid[pid] = task
+            for task, one in new:
+                task.scope.mark = one.mark
+                if one.ended:  # its pid may be another's by now
+                    task.scope.pid, task.scope.exit = one.pid, one.ended
+                else:
+                    self._place(task, one.pid, fresh=one.is_child)
+                    self._cgroups.children |= {one.pid} if one.is_child else set()
+                self._by_pid[one.pid] = task
+                self._found.add((one.rank, one.pid))
 
     def _new(self, rank: int, node_id: int, cgroup: Cgroup | None = None) -> Task:
         """Watched from now on, so that a process made inside its cgroup is followed from its first instruction."""
@@ -85,29 +125,39 @@ class Tasks:
         self._step.tasks.append(task)
         return task
 
-    def _place(self, task: Task, pid: int, fresh: bool, with_offspring: bool = False) -> None:
+    def _place(self, task: Task, pid: int, fresh: bool, arrival: Arrival = "added") -> None:
         """Make `pid` the task's main process. A fresh one is held before exec, and has used nothing."""
-        cgroup, account, tracker = task.scope.cgroup, self._step.account, self._step.tracker
+        step, cgroup, account = self._step, task.scope.cgroup, self._step.account
         from_outside = not fresh and not self._cgroups.holds(self._cgroups.cgroup, pid, or_below=True)
-        if isinstance(cgroup, OwnCgroup):
-            self._move_in(cgroup, pid, with_offspring)
-        task.scope.pid = pid
-        tracker.task_began(task.scope, may_have_run=not fresh)
-        if not fresh and isinstance(cgroup, OwnCgroup):
-            brought = tracker.read(new_interval=False)[task.scope].figures
-            for key in brought.keys() & _CARRIED:
-                task.baseline[key] = brought[key][0]
-                if from_outside:
-                    account.baseline[key] = account.baseline.get(key, 0) + brought[key][0]
-            if with_offspring or _brings_memory(pid):
-                task.adopted = True
-                account.adopted |= from_outside
-        self._placed += 1
-        place = [task.rank, task.node_id, pid, cgroup and (cgroup.path, cgroup.id)]
         found = procfs.status(pid)
-        self._write_down(**{f"task {pid}": found and found.start_ticks, f"place {self._placed}": place})
+        self._starts[pid] = found.start_ticks if found else None
+        marked = {f"mark {pid}": task.scope.mark} if task.scope.mark else {}
+        place = [task.rank, task.node_id, pid, cgroup and (cgroup.path, cgroup.id)]
+        self._write_down(**{f"task {pid}": self._starts[pid], f"place {pid} {self._starts[pid]}": place, **marked})
+        if isinstance(cgroup, OwnCgroup):
+            try:
+                brought = self._move_in(cgroup, pid, with_offspring=not fresh)
+            except BaseException:
+                self._write_down(**{f"task {pid}": None, f"place {pid} {self._starts.pop(pid)}": None})
+                raise
+        task.scope.pid = pid
+        step.tracker.task_began(task.scope, may_have_run=not fresh)
+        if fresh or not isinstance(cgroup, OwnCgroup):
+            return
+        figures = step.tracker.read(new_interval=False)[task.scope].figures
+        for key in figures.keys() & _CARRIED:
+            task.baseline[key] = figures[key][0]
+            if from_outside:
+                account.baseline[key] = account.baseline.get(key, 0) + figures[key][0]
+        if arrival == "adopted" or brought or _brings_memory(pid):
+            task.adopted = True
+            account.adopted |= from_outside
+            step.read()  # it may end before the first sample, and no hook has seen what it holds
+        if arrival == "added" and from_outside and (task.adopted or _has_begun(pid)):
+            step.note(_LATE.format(task.rank), incomplete=True)
 
-    def _move_in(self, cgroup: OwnCgroup, pid: int, with_offspring: bool) -> None:
+    def _move_in(self, cgroup: OwnCgroup, pid: int, with_offspring: bool) -> int:
+        """Returns how many descendants came with it."""
         try:
             if not self._cgroups.holds(cgroup, pid):
                 cgroup.join(pid)
@@ -124,6 +174,28 @@ class Tasks:
                 except OSError as error:
                     self._step.note(f"process {member} could not be adopted: {error.strerror}", incomplete=True)
             moved |= outside
+        return len(moved) - 2
+
+    def running(self) -> list[int]:
+        """The main processes that have yet to end."""
+        return [pid for pid, start in self._starts.items() if procfs.is_running(pid, start)]
+
+    def failed(self) -> Task | None:
+        return next((task for task in self._step.tasks if task.scope.exit.code or task.scope.exit.signal), None)
+
+    def any_running(self) -> bool:
+        return any(procfs.is_running(*one) for one in self._starts.items())
+
+    def signal_mains(self, number: int) -> None:
+        self._cgroups.require_steerable()
+        self._cgroups.signal(number, self.running())
+
+    def usages(self, tasks: list[Task], node_joules: float | None, carrier: Task | None) -> list[Usage]:
+        """As in Slurm, one task carries the node's energy, so that the tasks' records add up to it."""
+        usages = [self._step.usage(task) for task in tasks]
+        for task, usage in zip(tasks, usages, strict=True) if node_joules is not None else ():
+            usage.node_joules = max(round(node_joules or 0) - self._carried_joules, 0) if task is carrier else 0
+        return usages
 
     def by_rank(self, pid: int | None) -> list[Task]:
         if pid is None:
@@ -142,18 +214,39 @@ class Tasks:
         if rusage:
             scope.exit = Exit.from_wait_status(status)
             tracker.after_reaping(scope, status, rusage)
+        self._ended(self._by_pid[pid], pid)
         return rusage
+
+    def note_exit(self, pid: int, exit: Exit) -> None:
+        """From the task's parent, if it can before it reaps it. What the tracker saw stands."""
+        if task := self._by_pid.get(pid):
+            self._step.tracker.before_reaping(task.scope)
+            self._step.drain()
+            task.scope.exit = exit if task.scope.exit == Exit() else task.scope.exit
+            self._ended(task, pid)
+
+    def _ended(self, task: Task, pid: int) -> None:
+        self._starts.pop(pid, None)
+        exit, usage = task.scope.exit, self._step.usage(task).to_dict() if task.retired else None
+        self._write_down(**{f"exit {pid}": [exit.code, exit.signal, time.time(), usage]})
+        self.on_exit(task)
 
     def remove(self, pid: int, exit: Exit | None, read: Callable[[], None], may_retire: bool) -> Usage | None:
         """It stays in the record, and what it left running goes on being counted there."""
         if not (task := self._by_pid.pop(pid, None)):
             return None
-        task.scope.exit = exit or task.scope.exit
         empty = may_retire and task.scope.cgroup is not None and not task.scope.cgroup.populated()
         read()
+        if exit and task.scope.exit == Exit():
+            task.scope.exit = exit
+        task.retired = empty
+        if not procfs.is_running(pid, self._starts.get(pid)):
+            self._ended(task, pid)
         if empty:
             self._retire(task)
-        return self._step.usage(task)
+        (usage,) = self.usages([task], self._step.node_joules(), task)
+        self._carried_joules += usage.node_joules or 0
+        return usage
 
     def _retire(self, task: Task) -> None:
         task.retired = True
@@ -166,6 +259,17 @@ def _brings_memory(pid: int) -> bool:
     """What a task holds between fork and exec is its launcher's, and a wrapper script holds little."""
     found = procfs.status(pid)
     return bool(found and found.has_execed and sum(procfs.anon_and_shmem_bytes([pid]) or ()) > _WRAPPER_BYTES)
+
+
+def _has_begun(pid: int) -> bool:
+    """One that is held has no child to reap, and waits."""
+    found = procfs.status(pid)
+    return bool(found and found.has_execed and (found.has_reaped or found.user_s + found.system_s > _WRAPPER_S))
+
+
+def _has_forked(pid: int) -> bool:
+    found = procfs.status(pid)
+    return bool(found and found.has_execed and len(procfs.offspring(pid)) > 1)
 
 
 def check_pid(pid: int) -> None:
