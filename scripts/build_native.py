@@ -1,4 +1,4 @@
-"""Builds what is not Python: the BPF object, the cffi module and the task starter. Run it to build in place."""
+"""Builds what is not Python: the BPF object, the cffi module and two programs. Run it to build in place."""
 
 import importlib.util
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 import cffi
 
 ROOT = Path(__file__).resolve().parent.parent
+_STATIC = ["-static", "-s"]
 
 
 def _compilers() -> tuple[list[str], list[str]]:
@@ -19,10 +20,9 @@ def _compilers() -> tuple[list[str], list[str]]:
         zig = [sys.executable, "-m", "ziglang", "cc", "-target"]
         order = "el" if sys.byteorder == "little" else "eb"
         machine = platform.machine().replace("ppc", "powerpc")
-        libc = "gnu.2.17" if platform.libc_ver()[0] == "glibc" else "musl"
-        return [*zig, f"bpf{order}-freestanding"], [*zig, f"{machine}-linux-{libc}"]
+        return [*zig, f"bpf{order}-freestanding"], [*zig, f"{machine}-linux-musl", *_STATIC]
     if clang := shutil.which("clang"):
-        return [clang, "-target", "bpf"], [clang]
+        return [clang, "-target", "bpf"], [clang, *_STATIC]
     sys.exit("jobacct needs a compiler for BPF: run 'pip install ziglang', or install clang")
 
 
@@ -33,13 +33,18 @@ def _compile(command: list[str], source: str, output: Path) -> None:
     draft.replace(output)
 
 
+def build_front(folder: Path) -> None:
+    """Write the `jobacct` program, which must lie beside the script python-jobacct."""
+    _compile(_compilers()[1], "collector/cli/front.c", folder / "jobacct")
+
+
 def build(package: Path) -> None:
     """Write the native parts below `package`, the folder that holds bpf/ and collector/."""
     for_bpf, for_host = _compilers()
     # Version 2 of the instruction set has no fetching atomics, which kernels before 5.12 (5.18 on arm64) refuse.
     flags = ["-c", "-g", "-mcpu=v2", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables"]
     _compile([*for_bpf, *flags], "bpf/tracker.bpf.c", package / "bpf/tracker.bpf.o")
-    _compile([*for_host, "-s"], "collector/launch/start_task.c", package / "collector/launch/start-task")
+    _compile(for_host, "collector/host/start_task.c", package / "collector/host/start-task")
 
     # Out of line, because parsing the declarations at run time would add 55 ms to every launch.
     ffi = cffi.FFI()
@@ -50,3 +55,4 @@ def build(package: Path) -> None:
 
 if __name__ == "__main__":
     build(ROOT)
+    build_front(Path(sys.executable).parent)

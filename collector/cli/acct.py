@@ -16,6 +16,7 @@ from jobacct.collector.core.ending import start_of
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.hostlist import parse_counts, parse_nodes
 from jobacct.collector.core.identity import ids_of, job_label
+from jobacct.collector.core.labels import parse_tags
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.slurm.formats import FormatOptions
 from jobacct.collector.core.slurm.table import parse_format
@@ -53,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-E", "--endtime", "--end", metavar="TIME", help="jobs that ran before this")
     add("-s", "--state", action="append", metavar="STATE,...", help="jobs in these states: COMPLETED or CD, OOM, ...")
     add("--name", action="append", metavar="NAME,...", help="jobs with these names")
+    add("--tag", action="append", metavar="KEY=VALUE", help="jobs that have all these tags")
     add("-A", "--accounts", "--account", action="append", metavar="NAME,...", help="Slurm's jobs in these accounts")
     add("-r", "--partition", action="append", metavar="NAME,...", help="Slurm's jobs in these partitions")
     add("-q", "--qos", action="append", metavar="NAME,...", help="Slurm's jobs with these qualities of service")
@@ -124,6 +126,7 @@ def _filter(args: argparse.Namespace, jobs: frozenset[str] | None) -> Filter:
         split_lists(args.partition),
         _lowered(split_lists(args.qos)),
         None if clusters and {"all", "-1"} & {*clusters} else _lowered(clusters),
+        None if args.tag is None else parse_tags(args.tag),
     )
 
 

@@ -5,10 +5,11 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 
 from jobacct.cgroup.group import Cgroup
-from jobacct.collector.cli.outputs import Outputs, add_output_arguments
+from jobacct.collector.cli.outputs import add_output_arguments, open_files, write_outputs
 from jobacct.collector.cli.run import MEASURING
 from jobacct.collector.config import add_options, load_settings
 from jobacct.collector.core.ending import Exits
@@ -76,21 +77,23 @@ def _follow(step: RunningStep, args: argparse.Namespace, held: contextlib.ExitSt
 def main(args: argparse.Namespace) -> int:
     settings = load_settings(vars(args))
     duration_s = parse_duration(args.duration) if args.duration is not None else 0
-    plan = Plan(settings, new_job_id(), "0", _owner(args), published=False, contained=False, owns_process=True)
+    plan = Plan(settings, new_job_id(), "0", _owner(args), published=False, owns_process=True)
+    plan = plan._replace(contained=False, steerable=False)
     if args.pid is not None:
         plan = plan._replace(command=procstat.read_argv(args.pid)[0] or ())
-    with contextlib.closing(Outputs(args, settings)) as outputs, contextlib.ExitStack() as held:
+    with contextlib.closing(open_files(args, settings)) as files, contextlib.ExitStack() as held:
         signal.pthread_sigmask(signal.SIG_BLOCK, _DETACH)
-        step, exits = RunningStep(plan._replace(observers=outputs.observers, borrowed=args.cgroup)), None
+        step, exits = RunningStep(plan._replace(observers=files.observers, borrowed=args.cgroup)), None
         try:
             running = _follow(step, args, held)
             step.read()
             step.set_interval(settings.freq.task)
             while running() and not (duration_s and step.elapsed_s >= duration_s):
-                if signal.sigtimedwait(_DETACH, _LOOK_EVERY_S):
+                time.sleep(_LOOK_EVERY_S)
+                if signal.sigtimedwait(_DETACH, 0):
                     break
             exits = Exits(verdict="RUNNING", reason="detached", exit=Exit()) if running() else None
         finally:
-            record = step.finish(exits).record
+            outcome = step.finish(exits)
         threading.Thread(target=lambda: give_up(signal.sigwait(_DETACH)), name="jobacct-signals", daemon=True).start()
-        return 0 if outputs.write(record, attached=True) else 125
+        return 0 if write_outputs(files, outcome, settings.quiet, attached=True) else 125

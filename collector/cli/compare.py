@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import json
 
-from jobacct.collector.cli.run import exit_status, launch, request_from
+from jobacct.collector.cli.run import launch, request_from
 from jobacct.collector.cli.stderr import tell, warn
 from jobacct.collector.compare.comparison import compare
 from jobacct.collector.compare.polling import PollingWitness
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", metavar="FILE", help="the comparison and the step record ('-' is standard output)")
     add_options(parser, "freq", "tracker", "memory_peak", "mem", "time", "history", "quiet")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.set_defaults(job=None, step=None)
+    parser.set_defaults(job=None, step=None, name=None, tag=[])
 
 
 def main(args: argparse.Namespace) -> int:
@@ -39,11 +39,12 @@ def main(args: argparse.Namespace) -> int:
     request, witness = request_from(args, settings), PollingWitness()
     with contextlib.ExitStack() as held:
         file = None if args.json is None else held.enter_context(OutputFile(args.json))
-        launcher, (record, not_stored) = launch(request, [witness])
-        held.callback(lambda: warn(*filter(None, [not_stored]), *launcher.step.hand_over()))
+        request = request._replace(plan=request.plan._replace(observers=[witness]))
+        launcher, outcome, status = launch(request, by_service=False)
+        held.callback(lambda: warn(*filter(None, [outcome.not_stored, outcome.killed]), *launcher.step.hand_over()))
         if launcher.failure:
             raise launcher.failure
-        comparison = compare(record, witness, launcher.rusages, settings.freq.task)
+        comparison = compare(outcome.record, witness, launcher.rusages, settings.freq.task)
         try:
             if file:
                 file.commit(json.dumps(comparison.to_dict(), indent=2).encode() + b"\n")
@@ -52,4 +53,4 @@ def main(args: argparse.Namespace) -> int:
             raise
         if not settings.quiet:
             tell(comparison_text(comparison))
-    return exit_status(record)
+    return status

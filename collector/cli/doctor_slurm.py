@@ -15,13 +15,13 @@ from jobacct.collector.core.identity import job_label
 from jobacct.collector.core.nesting import is_slurms
 from jobacct.collector.core.text import clipped
 from jobacct.collector.history.database import Selection
+from jobacct.collector.history.journal import policy_of
 from jobacct.collector.history.reader import History
 from jobacct.collector.history.sender import Sender
 from jobacct.collector.history.writer import store_final
 from jobacct.collector.reports.sacct_times import parse_time
 from jobacct.collector.service.audit import Audited, audit
 from jobacct.collector.service.sacct_client import Sacct
-from jobacct.collector.step.plan import policy_of
 
 _SPOOL_PATIENCE_S = 600
 

@@ -13,6 +13,7 @@ from jobacct.collector.core.errors import InputError, JobacctError
 from jobacct.collector.step.recovery import recover_orphans
 
 # Each module of this package that is named here has EXAMPLE, add_arguments(parser) and main(args) -> status.
+# A status below 0 is a signal to die by.
 COMMANDS = {
     "run": ("run", "run a command, account for it and enforce its limits"),
     "attach": ("attach", "account for a running cgroup or process, changing nothing"),
@@ -35,6 +36,8 @@ COMMANDS = {
 # These first finish the steps whose collector was killed. Only the second kind kills what those left running.
 _READ_STEPS = ("stat", "acct", "report", "tree")
 _END_STEPS = ("run", "compare", "cancel", "daemon")
+
+vars(argparse)["_"] = str  # it would search for translations, at every launch, of messages that we print in English
 
 
 class _ClosedOutput(io.TextIOBase):

@@ -13,6 +13,7 @@ from jobacct.collector.config import load_settings
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.text import printable
 from jobacct.collector.core.units import parse_job_step
+from jobacct.collector.history.database import Selection
 from jobacct.collector.history.jobs import Job
 from jobacct.collector.history.reader import History, NoSuchJobError
 
@@ -62,13 +63,19 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
-    parser.add_argument("job", metavar="JOB[.STEP]", help="the job, or one step of it")
+    parser.add_argument("job", metavar="JOB[.STEP]", help="the job, or one step of it; 'last' is your latest job")
     parser.add_argument("-u", "--user", action="append", metavar="USER", help="look only among this user's jobs")
     parser.add_argument("--earlier", type=count, default=0, metavar="N", help="if the id was reused, go N runs back")
 
 
-def named_job(history: History, args: argparse.Namespace) -> Job:
-    return history.job(*parse_job_step(args.job), args.earlier)
+@contextlib.contextmanager
+def open_job(args: argparse.Namespace) -> Iterator[tuple[History, Job]]:
+    """`last` is the caller's latest, or that of the users who are named, unless one of their jobs has that id."""
+    job_id, step = parse_job_step(args.job)
+    with open_history(args, args.user or ([str(os.geteuid())] if job_id == "last" else None)) as history:
+        if job_id == "last" and not any(history.jobs(Selection(frozenset([job_id])))):
+            job_id = history.last_job()
+        yield history, history.job(job_id, step, args.earlier)
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from jobacct.collector.cli.past import add_job_arguments, named_job, open_history, print_lines
+from jobacct.collector.cli.past import add_job_arguments, open_job, print_lines
 from jobacct.collector.host.output import OutputFile
 from jobacct.collector.reports.analysis import analyse
 from jobacct.collector.reports.report_text import report_lines
@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    with open_history(args, args.user) as history:
-        analysis = analyse(named_job(history, args), history.details)
+    with open_job(args) as (history, job):
+        analysis = analyse(job, history.details)
         if args.html is not None:
             from jobacct.collector.reports.page import render_page
 

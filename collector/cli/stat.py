@@ -42,9 +42,10 @@ def _answers(args: argparse.Namespace, by_node: bool = False) -> Iterator[Answer
     outer = [answer.record for answer in found if is_slurms(answer.record)]
     found = [answer for answer in found if not runs_inside(answer.record, outer)]
 
-    def identity(answer: Answer) -> tuple[int, str, int, str, int, str]:
+    def identity(answer: Answer) -> tuple[int, str, int, str, int, bool, str]:
         record = answer.record
-        return len(record.job), record.job, len(record.step), record.step, record.uid or 0, record.node * by_node
+        ids = len(record.job), record.job, len(record.step), record.step
+        return *ids, record.uid or 0, record.unverified, record.node * by_node
 
     for _, group in itertools.groupby(sorted(found, key=identity), identity):
         parts = list(group)  # under srun, each rank has a collector of its own

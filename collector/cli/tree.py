@@ -5,7 +5,7 @@ import json
 import sys
 import textwrap
 
-from jobacct.collector.cli.past import add_job_arguments, count, named_job, open_history, print_lines
+from jobacct.collector.cli.past import add_job_arguments, count, open_job, print_lines
 from jobacct.collector.core.ending import start_of
 from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.core.identity import job_label
@@ -38,8 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    with open_history(args, args.user) as history:
-        job = named_job(history, args)
+    with open_job(args) as (history, job):
         if args.trace is not None:
             _write_trace(history, job, args.trace)
             return 0
