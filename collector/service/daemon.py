@@ -7,6 +7,7 @@ import resource
 import selectors
 import signal
 import socket
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -15,19 +16,23 @@ from queue import SimpleQueue
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError, UnavailableError, describe_fault
+from jobacct.collector.core.packets import LARGEST
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.energy.catalog import choose
 from jobacct.collector.energy.meter import EnergyMeter
+from jobacct.collector.history.journal import policy_of
 from jobacct.collector.history.sender import Sender
 from jobacct.collector.history.writer import store_final
 from jobacct.collector.host.worker import Worker
 from jobacct.collector.service import messages, recovery, replies
+from jobacct.collector.service.allowance import Allowance
 from jobacct.collector.service.inotify import CHILDREN, Inotify
 from jobacct.collector.service.join import Joiner
 from jobacct.collector.service.mailbox import Mailbox
+from jobacct.collector.service.session import Hosting
+from jobacct.collector.service.sessions import Sessions
 from jobacct.collector.service.slurm_cgroups import Site, SlurmCgroups
 from jobacct.collector.service.slurm_step import Call, Context, NodeJob, SlurmStep
-from jobacct.collector.step.plan import policy_of
 from jobacct.collector.trackers.choice import keep_ready
 
 _COUNTER_S = 30.0
@@ -72,6 +77,8 @@ class Service:
         self._context = Context(
             settings, self._mailbox, self._sender, self._began, self._ended, self._store, _warn, self._fault
         )
+        hosting = Hosting(settings, Allowance(), self._sender, self._owner_of, _warn, self._fault, threading.Lock())
+        self._sessions = Sessions(hosting)
         self._previous_runs = recovery.previous_runs()
         self._starting = True
         self._expect_plugin = False  # whether one announced the latest step
@@ -109,6 +116,7 @@ class Service:
             self._sender.send()
         if self.settings.freq.task:
             self._schedule_tick()
+        self._sessions.start()
         ready()
         rescan_at = 0.0
         while not self._stopping:
@@ -130,6 +138,7 @@ class Service:
         deadline = time.monotonic() + _LAST_SAMPLES_S
         for step in self.steps.values():
             step.settle(deadline)
+        self._sessions.leave(deadline)
         self.meter.stop()
         log.info("stopped, leaving %d steps running", sum(not step.final for step in self.steps.values()))
 
@@ -174,7 +183,7 @@ class Service:
         self._selector.unregister(connection.fileno())
         with contextlib.ExitStack() as undo:
             undo.enter_context(connection)
-            if not (data := connection.recv(messages.LARGEST)):
+            if not (data := connection.recv(LARGEST)):
                 return
             try:
                 request = messages.parse(data)
@@ -260,6 +269,9 @@ class Service:
         self._post(lambda: self._count(record))
 
     # Steps
+
+    def _owner_of(self, job_id: str) -> int | None:
+        return next((job.facts.uid for job in list(self.jobs.values()) if job.facts and job.facts.job == job_id), None)
 
     def _follow(self, cgroup_id: int, site: Site) -> None:
         if not self._has_room():

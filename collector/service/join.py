@@ -21,6 +21,7 @@ from jobacct.collector.core.identity import ONE_NODE_STEPS, job_label
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.history import journal
 from jobacct.collector.history.grouping import CLOCK_SLACK_S, distance_s
+from jobacct.collector.history.journal import policy_of
 from jobacct.collector.history.sender import Sender
 from jobacct.collector.history.writer import store_final
 from jobacct.collector.host import folders
@@ -28,7 +29,6 @@ from jobacct.collector.host.worker import Worker
 from jobacct.collector.service.comment import write_comment
 from jobacct.collector.service.sacct_client import Sacct
 from jobacct.collector.service.sacct_jobs import MOST_JOBS_A_CALL, allocations, is_settled
-from jobacct.collector.step.plan import policy_of
 
 # In periods: the longest pause between two questions about one job, and that while its step runs or sacct fails.
 _LONGEST_PAUSE, _LONGEST_SILENCE = 15, 60

@@ -12,10 +12,11 @@ import socket
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.figures import Figures
+from jobacct.collector.core.packets import LARGEST
 from jobacct.collector.host.folders import make_own_dir, runtime_dir
-from jobacct.collector.service.messages import LARGEST, Message, parse
+from jobacct.collector.host.sockets import listen_at, peer_of
+from jobacct.collector.service.messages import Message, parse
 from jobacct.collector.step.account import cgroup_figures
-from jobacct.collector.step.control_server import peer_uid, short_address
 
 
 class Mailbox:
@@ -30,21 +31,14 @@ class Mailbox:
         except BlockingIOError:
             os.close(self._lock)
             raise UnavailableError(f"another jobacct daemon holds {folder}; stop it first") from None
-        path = os.path.join(folder, "socket")
-        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-        with short_address(path) as address:
-            self.socket.bind(address)
-        os.chmod(path, 0o600)
-        self.socket.listen(4096)
+        self.socket = listen_at(f"{folder}/socket", socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK, 0o600, 4096)
 
     def accept(self) -> socket.socket | None:
         try:
             connection, _ = self.socket.accept()
         except (BlockingIOError, ConnectionError):
             return None
-        if peer_uid(connection) == 0:
+        if peer_of(connection).uid == 0:
             return connection
         connection.close()
         return None

@@ -1,14 +1,12 @@
 """What a launcher, such as one of the Slurm plugins, says to the service. docs/protocol.md defines it."""
 
-import os
 from typing import Any, NamedTuple
 
 from jobacct.collector.core.ending import Exits, TaskEnd
 from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.packets import VERSION, unpack_fields
 from jobacct.collector.core.record import Exit, Request, StepRecord
 
-VERSION = "1"
-LARGEST = 256 << 10
 MOST_ASKED = 128  # tasks in one `read`, whose reply must fit in a packet
 
 _TEXTS = ("name", "cluster", "account", "partition", "qos", "array_job")
@@ -78,7 +76,7 @@ class NodeQuery:
 
 
 def parse(data: bytes) -> Message | StepQuery | NodeQuery:
-    pairs = [field.partition("=")[::2] for field in os.fsdecode(data).split("\0")]
+    pairs = unpack_fields(data)
     fields = dict(pairs)
     if fields.get("version") != VERSION:
         raise VersionError(f"a message is not of version {VERSION}", "rebuild the plugins with this release of jobacct")
@@ -97,23 +95,25 @@ def parse(data: bytes) -> Message | StepQuery | NodeQuery:
         raise InputError(f"a message is malformed ({str(error)[:200]})") from None
 
 
-def _number(text: str) -> int:
+def whole_number(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) <= 20 and int(text) < 2**64):
         raise ValueError(f"{text!r} is not a whole number")
     return int(text)
 
 
 def _message(fields: dict[str, str], pairs: list[tuple[str, str]]) -> Message:
-    uid, start_us, sent_us, cgroup_id = (_number(fields[key]) for key in ("uid", "start_us", "sent_us", "cgroup_id"))
+    uid, start_us, sent_us, cgroup_id = (
+        whole_number(fields[key]) for key in ("uid", "start_us", "sent_us", "cgroup_id")
+    )
     job, node_id, cpus, mem_mib, nodes = (
-        _number(fields.get(key, "0")) for key in ("job", "node_id", "cpus", "mem_mib", "nodes")
+        whole_number(fields.get(key, "0")) for key in ("job", "node_id", "cpus", "mem_mib", "nodes")
     )
     tasks = tuple(_task(value) for key, value in pairs if key == "task")
     argv = tuple(value for key, value in pairs if key == "arg")
     request = Request(cpus or None, mem_mib << 20 if 0 < mem_mib < 2**40 else None, nodes=nodes or None)
     identity = (
         *((key, fields[key]) for key in _TEXTS if fields.get(key)),
-        *((key, _number(fields[key])) for key in _COUNTS if key in fields),
+        *((key, whole_number(fields[key])) for key in _COUNTS if key in fields),
         ("request", request),
     )
     facts = Facts(str(job or ""), uid, start_us / 1e6, node_id, tasks, argv, request.cpus, request.mem_bytes, identity)
@@ -122,12 +122,14 @@ def _message(fields: dict[str, str], pairs: list[tuple[str, str]]) -> Message:
 
 def _task(text: str) -> TaskFacts:
     rank, pid, status = text.split(",")
-    return TaskFacts(_number(rank), _number(pid), None if status == "-1" else Exit.from_wait_status(_number(status)))
+    return TaskFacts(
+        whole_number(rank), whole_number(pid), None if status == "-1" else Exit.from_wait_status(whole_number(status))
+    )
 
 
 def _step_query(fields: dict[str, str], pairs: list[tuple[str, str]]) -> StepQuery:
-    pids = tuple(_number(value) for key, value in pairs if key == "pid")
+    pids = tuple(whole_number(value) for key, value in pairs if key == "pid")
     if len(pids) > MOST_ASKED:
         raise ValueError(f"it asks about more than {MOST_ASKED} tasks")
-    max_age_s, only_tasks = _number(fields.get("max_age_ms", "0")) / 1000, fields.get("only_tasks") == "1"
-    return StepQuery(fields["cgroup"], _number(fields["cgroup_id"]), pids, max_age_s, only_tasks)
+    max_age_s, only_tasks = whole_number(fields.get("max_age_ms", "0")) / 1000, fields.get("only_tasks") == "1"
+    return StepQuery(fields["cgroup"], whole_number(fields["cgroup_id"]), pids, max_age_s, only_tasks)

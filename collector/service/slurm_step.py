@@ -12,6 +12,7 @@ from jobacct.cgroup.hierarchy import find_hierarchy
 from jobacct.collector.config import Settings
 from jobacct.collector.core.ending import Exits, Unwatched
 from jobacct.collector.core.errors import InputError, UnavailableError
+from jobacct.collector.core.packets import Pair
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.jobs import known
 from jobacct.collector.history.sender import Sender
@@ -139,8 +140,8 @@ class SlurmStep:
 
         self._worker.submit(handle)
 
-    def _reading(self, step: RunningStep, query: StepQuery) -> list[replies.Field]:
-        fields: list[replies.Field] = [("cgroup_id", self.id)]
+    def _reading(self, step: RunningStep, query: StepQuery) -> list[Pair]:
+        fields: list[Pair] = [("cgroup_id", self.id)]
         if not query.only_tasks:
             record = step.latest if step.figures(())[0] else None
             if not record or not query.max_age_s or step.elapsed_s - (record.elapsed_s or 0) > query.max_age_s:
