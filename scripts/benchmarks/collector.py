@@ -48,7 +48,7 @@ def _sample(folder: Path, count: int, rounds: int) -> Rounds:
         pollers: list[Partner] = []
 
         def ours() -> float:
-            with step._locked():  # or the poll thread's next turn would count
+            with step._lock:  # or the poll thread's next turn would count
                 start = time.process_time()
                 step.sample()
                 spent = time.process_time() - start

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.steps import JOBACCT, Recorder, jobacct, launcher_for, run_cli, started, wait_until
+from tests.support.steps import JOBACCT, jobacct, run_cli, started, wait_until
 from tests.support.unprivileged import NOBODY, as_nobody
 from tests.support.workloads import workload
 
@@ -51,9 +51,10 @@ def test_the_job_has_the_pipes_descriptors_and_environment_that_we_were_given():
     ("options", "script", "status", "state"),
     [
         ([], "exit 3", 3, "FAILED"),
-        ([], "kill -USR1 $$", 138, "CANCELLED"),
+        ([], "kill -USR1 $$", -10, "CANCELLED"),
+        ([], "kill -SEGV $$", -11, "FAILED"),
         (["--time", "0.2s"], "sleep 100", 124, "TIMEOUT"),
-        (["--mem", "50M"], f"exec {' '.join(workload('hog', 300))}", 137, "OUT_OF_MEMORY"),
+        (["--mem", "50M"], f"exec {' '.join(workload('hog', 300))}", -9, "OUT_OF_MEMORY"),
         (["-n", "3"], "exit $JOBACCT_RANK", 2, "FAILED"),
     ],
 )
@@ -105,7 +106,7 @@ def test_a_signal_reaches_the_job_and_the_record_is_written(number, tmp_path):
     command = [*JOBACCT, "run", "-q", "--json", tmp_path / "out", "--", *workload("hold")]
     with started(command, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as process:
         process.send_signal(number)
-        assert process.wait(60) == 128 + number
+        assert process.wait(60) == -number
     record = json.loads((tmp_path / "out").read_text())
     assert (record["state"], record["exit"]["signal"]) == ("CANCELLED", number)
 
@@ -128,21 +129,6 @@ def test_an_interactive_program_has_the_terminal_and_gets_ctrl_c_once(tmp_path):
     assert os.waitpid(pid, 0)[1] == 0
     os.close(terminal)
     assert screen.count(b"interrupted\r\n") == 1
-
-
-def test_a_ctrl_c_that_the_job_has_had_is_not_taken_for_an_early_one():
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])
-    launcher = launcher_for(["true"], Recorder())
-    try:
-        signal.raise_signal(signal.SIGUSR1)
-        launcher.start()
-        signal.raise_signal(signal.SIGUSR2)
-    finally:
-        launcher.finish()
-        while signal.sigtimedwait([signal.SIGUSR1, signal.SIGUSR2], 0):
-            pass
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    assert launcher.early_signals == {signal.SIGUSR1}
 
 
 def test_a_jobs_names_cannot_drive_the_terminal(tmp_path):
@@ -221,7 +207,7 @@ def test_an_unread_tree_holds_up_neither_the_step_nor_its_record(read_at_last, t
             assert len(process.stdout.readlines()) == 1002
         else:
             process.send_signal(signal.SIGHUP)
-        assert process.wait(60) == 128 + (signal.SIGTERM if read_at_last else signal.SIGHUP)
+        assert process.wait(60) == -(signal.SIGTERM if read_at_last else signal.SIGHUP)
 
 
 def test_many_tasks_under_a_low_descriptor_limit_which_they_keep():

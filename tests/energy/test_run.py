@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
+from jobacct.collector import Gather, slurm
 from jobacct.collector.config import load_settings
 from jobacct.collector.energy import EnergyMeter
 from tests.support.sensors import PASSWORD, Powercap, has_failed
@@ -119,3 +121,20 @@ def test_a_sites_file_that_names_roots_source_does_not_stop_a_user():
     assert json.loads(subprocess.run([*command, "--", "true"], **options).stdout)["energy"]["node_joules"] is None
     forced = subprocess.run([*command, "--energy", "rapl", "--", "true"], **options)
     assert (forced.returncode, "Permission denied; run jobacct as root" in forced.stderr) == (125, True)
+
+
+def test_one_task_of_a_gather_carries_the_nodes_energy_and_the_reader_is_no_child(sysfs):
+    tree = Powercap(sysfs, range_joules=10**7)
+    with Gather() as gather:
+        tasks = [gather.popen(["cat"], task_id=rank, stdin=subprocess.PIPE) for rank in (0, 1)]
+        wait_until(lambda: gather.record().energy.source)
+        assert {child.pid for child in psutil.Process().children()} == {task.pid for task in tasks}
+        tree.use(500)
+        wait_until(lambda: gather.record().energy.node_joules)
+        for task in tasks:
+            task.communicate()
+        records = [slurm.from_usage(gather.remove_task(task.pid)) for task in tasks]
+    total = dict(
+        pair.split("=") for pair in slurm.stats_strings(slurm.aggregate(records), 2)["tres_usage_in_tot"].split(",")
+    )
+    assert total["3"] == "500"

@@ -60,7 +60,7 @@ def test_sampling_passes_on_when_the_sampler_is_killed(pdu, patient):
         [first_reader] = wait_until(pdu.queries)[0]
         with EnergyMeter(load_settings({"energy": "pdu"}), interval=0.1) as node:
             before = wait_until(lambda: node.read().joules)
-            assert [reader.ppid() for reader in helpers()] == [first.pid]
+            assert [reader.pid for reader in helpers()] == [int(first_reader)]
             first.kill()
             wait_until(lambda: gone(first_reader))
             pdu.set(100)

@@ -21,7 +21,10 @@ ADDED_KEYS = {
     **dict.fromkeys(("name", "cluster", "attempt", "account", "partition", "qos")),
     **dict.fromkeys(("array_job", "array_task", "het_job", "het_offset", "allocation")),
     "request": dict.fromkeys(("cpus", "mem_bytes", "time_s", "nodes", "gpus")),
+    "tags": {},
+    "unverified": False,
 }
+ADDED_FIGURES = {"memory": {"peak_bound_bytes": None}, "processes": {"killed": None}}
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.gz")), ids=lambda path: path.name[:7])
@@ -42,7 +45,13 @@ def expected(sample, name):
 
 
 def expected_records(sample, name):
-    return [ADDED_KEYS | record for record in expected(sample, name)]
+    def with_figures(part):
+        return part | {section: keys | part[section] for section, keys in ADDED_FIGURES.items()}
+
+    def with_tasks(record):
+        return record | {"tasks": [{"node_joules": None} | with_figures(task) for task in record["tasks"]]}
+
+    return [ADDED_KEYS | with_tasks(with_figures(record)) for record in expected(sample, name)]
 
 
 def test_a_history_opens_whole_and_takes_new_steps(sample, monkeypatch):

@@ -13,6 +13,7 @@ from jobacct.collector.history.database import Selection
 from jobacct.collector.history.journal import Policy
 from jobacct.collector.history.reader import History
 from jobacct.collector.history.writer import store_final
+from jobacct.collector.launch.caller import this_thread
 from jobacct.collector.launch.request import make_request
 from tests.support.history import HOSTILE, MIB, allocation, jobacct, listed, slurm_step, step, store
 
@@ -245,6 +246,6 @@ def test_usage_that_lacks_a_node_is_not_called_waste():
 @pytest.mark.parametrize(("options", "limit"), [({}, ""), ({"job": "1"}, "UNLIMITED")])
 def test_a_run_inside_a_slurm_job_does_not_know_its_time_limit(options, limit):
     environment = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_CLUSTER_NAME": "east"}
-    plan = make_request(["work"], Settings(), environment, **options).plan
+    plan = make_request(["work"], Settings(), this_thread(environment), **options).plan
     keep(step("1", limits=Limits(cpus=2), **dict(plan.identity)))
     assert acct("JobName,Timelimit,AllocCPUS,CPUEff", "-X") == [f"work|{limit}|2|40.0%"]

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.history import database, database_file, reader
+from jobacct.collector.history import database, database_file, reader, sender
 from jobacct.collector.history.places import place_to_write
 from tests.support.history import details_of, jobacct, new_writer, process, running, step, store, stored_records
 
@@ -132,6 +132,17 @@ def test_the_size_limit_drops_the_oldest_and_shrinks_the_file(path):
     assert jobs() == ["8", "9", "10"]
     store(step("11"), noise(500), max_bytes=1)
     assert jobs() == ["11"]
+
+
+def test_a_flood_of_a_users_own_runs_pushes_no_other_step_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(sender, "_PRUNE_ONE_IN", 1)
+    for n in range(10):
+        writer = new_writer(max_bytes=200_000, spool=str(tmp_path))
+        writer.processes_ended(noise(500))
+        writer.finished(step(str(n), unverified=n > 0))
+        writer.hand_over()
+    in_spool = sorted(path.name[0] for path in tmp_path.glob("history*/**/*.done"))
+    assert [(kept[0], kept[-1], len(kept) < 6) for kept in (jobs(), in_spool)] == [("0", "9", True)] * 2
 
 
 def test_a_job_is_found_by_index(path, monkeypatch):

@@ -115,7 +115,7 @@ def test_true_gets_a_whole_record_and_nothing_of_a_large_launcher():
     assert process.peak_rss_bytes < 5 * MIB
     assert (process.comm, process.argv, process.exit_code, process.signal) == ("true", ["true"], 0, None)
     assert 0 < record.cpu.total_s == process.cpu_s
-    assert record.processes.to_dict() == {"count": 1, "peak": 1, "running": 0, "left": 0}
+    assert record.processes.to_dict() == {"count": 1, "peak": 1, "running": 0, "left": 0, "killed": 0}
     assert record.memory.virtual_peak_bytes > 0
     assert record.io.write_bytes == 0
     assert record.exit.to_dict() == {"code": 0, "signal": None}

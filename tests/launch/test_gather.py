@@ -1,9 +1,7 @@
 import contextlib
-import json
 import os
 import signal
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from jobacct.cgroup import readers
-from jobacct.collector import CommandError, Gather, InputError, JobacctError, run
+from jobacct.collector import CommandError, Gather, InputError, JobacctError, run, slurm
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.step.measurement import Measurement
 from jobacct.collector.trackers import procstat
@@ -126,9 +124,9 @@ def test_polling_starts_changes_pauses_and_ends(monkeypatch):
         gather.suspend_poll()
         assert stays_put()
         gather.resume_poll()
-        timer = gather._step._timer
+        timer = gather._step._duties.timer
         gather.resume_poll()
-        assert gather._step._timer is timer
+        assert gather._step._duties.timer is timer
         wait_until(lambda: not stays_put())
         gather.change_poll(3600)
         assert len(poll_threads()) == 1
@@ -389,10 +387,11 @@ def test_frequency_is_weighted_by_cpu_time(tmp_path, monkeypatch):
 
 
 @pytest.mark.host
-def test_the_example_launcher():
-    example = Path(__file__).parents[2] / "examples/launcher.py"
-    command = [sys.executable, example, "3", "sh", "-c", 'exec "$0" spike $((RANK * 30 + 30))', WORKLOAD]
-    strings = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+def test_tasks_records_add_up_to_slurms_strings():
+    with Gather() as gather:
+        tasks = [gather.popen(workload("spike", 30 * rank + 30), task_id=rank) for rank in range(3)]
+        usages = [gather.remove_task(task.pid, returncode=task.wait()) for task in tasks]
+    strings = slurm.stats_strings(slurm.aggregate(map(slurm.from_usage, usages)), 3)
     memory = {
         key: int(dict(pair.split("=") for pair in text.split(","))["2"])
         for key, text in strings.items()

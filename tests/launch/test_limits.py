@@ -93,7 +93,7 @@ def test_cpu_time_counts_all_offspring():
 def test_what_is_left_running_is_billed_and_killed():
     record, tree = run_here(shell('(setsid "$0" hold < /dev/zero &) | read ready; "$0" burn 300'))
     (daemon,) = (process for process in tree if process.argv == workload("hold"))
-    assert (record.state, daemon.signal) == ("COMPLETED", signal.SIGKILL)
+    assert (record.state, daemon.signal) == ("COMPLETED", signal.SIGTERM)
     assert record.cpu.total_s >= 0.3 + daemon.cpu_s > 0.3
 
 
@@ -167,7 +167,7 @@ def test_kills_go_on_until_the_step_is_under_its_limit():
 @pytest.mark.host
 def test_a_tracer_cannot_keep_a_step_from_ending():
     record, (_, tracer) = run_here(workload("traced"))
-    assert (record.exit.code, tracer.signal) == (7, signal.SIGKILL)
+    assert (record.exit.code, tracer.signal) == (7, signal.SIGTERM)
 
 
 @pytest.mark.host

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -183,7 +184,8 @@ def check_waits_of_a_run(scratch, monkeypatch):
     waits = []
     monkeypatch.setattr(Sender, "send", lambda _, patience_s=None: waits.append((patience_s, (scratch / "r").exists())))
     monkeypatch.setattr("jobacct.collector.cli.run.hold_signals", set)
-    monkeypatch.setattr("jobacct.collector.cli.run.forward_signals", lambda *_: None)
+    monkeypatch.setattr("jobacct.collector.cli.run.Relay", lambda _: mock.Mock(late=None))
+    monkeypatch.setattr("jobacct.collector.cli.run.let_go_of_descriptors", set)
     assert main(["run", "-q", "--spool", str(scratch), "--json", str(scratch / "r"), "--", "true"]) == 0
     assert [(patience_s is not None and patience_s <= 1, written) for patience_s, written in waits] == [
         (True, False),

@@ -31,9 +31,11 @@ def test_a_run_inside_a_run(tmp_path):
     assert near(inner["memory"]["peak_bytes"], 100 * MIB, 0.02)
     assert inner["quality"]["sources"]["memory.peak_bytes"] == outer.quality.sources["memory.peak_bytes"]
     assert 105 * MIB < outer.memory.peak_bytes < 135 * MIB  # with the inner collector
-    assert near(outer.cpu.total_s, inner["cpu"]["total_s"] + tree[0].cpu_s + tree[1].cpu_s, 0.05)
-    assert (inner["processes"]["count"], outer.processes.count, outer.processes.left) == (9, 11, 0)
-    assert [process.comm for process in tree[:3]] == ["jobacct", "start-task", "sh"]
+    assert near(
+        outer.cpu.total_s, inner["cpu"]["total_s"] + sum(one.cpu_s for one in tree[:7] if one.comm != "sh"), 0.05
+    )
+    assert (inner["processes"]["count"], outer.processes.count, outer.processes.left) == (9, 15, 0)
+    assert [process.comm for process in tree[:5]] == ["jobacct", "start-task", "sh", "signal-witness", "signal-witness"]
 
 
 @pytest.mark.guest
@@ -163,7 +165,7 @@ def test_under_systemd_a_delegated_scope_survives_a_reload():
     done, record, _ = run_cli(["--mem", "100M", "--cpus", "1", "--pids", "50"], ["sh", "-c", script, WORKLOAD])
     scope = record["container"]["path"].partition("/jobacct/")[0]
     assert scope.startswith("/sys/fs/cgroup/system.slice/jobacct-") and scope.endswith(".scope")
-    assert (done.returncode, record["state"], record["oom"]["enforced_by"]) == (137, "OUT_OF_MEMORY", "kernel")
+    assert (done.returncode, record["state"], record["oom"]["enforced_by"]) == (-9, "OUT_OF_MEMORY", "kernel")
     assert record["quality"]["complete"]
     assert {record["quality"]["sources"][key] for key in ("memory.peak_bytes", "io.block_write_bytes")} == {"exact"}
     wait_until(lambda: not os.path.exists(scope), "systemd to remove the scope")
@@ -205,3 +207,12 @@ def test_pressure_is_kept_for_the_step_and_not_for_the_levels_above():
         kept = [(folder / "cgroup.pressure").read_text() for folder in (step, step.parent)]
     assert kept == ["1\n", "0\n"]
     assert gather.record().pressure.cpu_some_s is not None
+
+
+@pytest.mark.systemd
+@pytest.mark.parametrize("rule", ["AllowedCPUs=0", "TasksMax=77", "DevicePolicy=closed", "IPAddressDeny=any"])
+def test_under_systemd_a_unit_that_confines_in_another_way_is_not_left(rule):
+    name = rule.partition("=")[0]
+    scope = ["systemd-run", "--quiet", "--scope", f"--unit={name}", "-p", rule]
+    done = subprocess.run([*scope, *JOBACCT, "run", "-q", "cat", "/proc/self/cgroup"], capture_output=True, text=True)
+    assert f"/{name}.scope/jobacct/" in done.stdout, done.stderr

@@ -12,8 +12,9 @@ import pytest
 from jobacct.collector.core.units import parse_size
 from tests.support.service import ended_job, jobs_in
 from tests.support.slurm_cluster import PATIENCE_S, wait_for
-from tests.support.slurm_service import AS_NOBODY, HOME, LOGIN, NOBODY, SPOOL, UNTIL_TOLD, WORK, account, built_plugins
+from tests.support.slurm_service import HOME, LOGIN, SPOOL, UNTIL_TOLD, WORK, account, built_plugins
 from tests.support.steps import JOBACCT, jobacct, near
+from tests.support.unprivileged import AS_NOBODY, NOBODY
 from tests.support.workloads import MIB, WORKLOAD
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(2 * PATIENCE_S)]

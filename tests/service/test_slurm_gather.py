@@ -14,18 +14,10 @@ import pytest
 
 from tests.support.sensors import Powercap
 from tests.support.slurm_cluster import PATIENCE_S, Cluster, wait_for
-from tests.support.slurm_service import (
-    AS_NOBODY,
-    HOME,
-    UNTIL_TOLD,
-    WORK,
-    account,
-    built_plugins,
-    services,
-    use_our_plugins,
-)
+from tests.support.slurm_service import HOME, UNTIL_TOLD, WORK, account, built_plugins, services, use_our_plugins
 from tests.support.stepd import SANITIZERS, headers_of_another_micro_release, mock_service, mutated, sound_reply
 from tests.support.steps import JOBACCT, near
+from tests.support.unprivileged import AS_NOBODY
 from tests.support.workloads import MIB
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(2 * PATIENCE_S)]

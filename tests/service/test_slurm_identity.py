@@ -13,7 +13,8 @@ import pytest
 from tests.support.history import jobacct
 from tests.support.service import jobs_in
 from tests.support.slurm_cluster import PATIENCE_S, wait_for
-from tests.support.slurm_service import AS_NOBODY, HOME, LOGIN, SPOOL, account, built_plugins, services
+from tests.support.slurm_service import HOME, LOGIN, SPOOL, account, built_plugins, services
+from tests.support.unprivileged import AS_NOBODY
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(2 * PATIENCE_S)]
 

@@ -75,7 +75,7 @@ def test_suspended_time_is_reported_and_not_counted(tmp_path):
         assert jobacct("resume", "j").returncode == 0
         assert live()["state"] == "RUNNING"
         assert jobacct("suspend", "j").returncode == jobacct("cancel", "j.0").returncode == 0
-        assert process.wait(60) == 128 + signal.SIGTERM
+        assert process.wait(60) == -signal.SIGTERM
     record = final(tmp_path)
     assert (record["state"], record["reason"]) == ("CANCELLED", "cancelled by uid 0")
     assert record["suspended_s"] > later["suspended_s"]
@@ -161,7 +161,7 @@ def test_the_answer_to_a_cancel_is_sent_before_the_collector_can_exit(monkeypatc
     real_line, replied = server._line, threading.Event()
 
     def slow_line(reply):
-        wait_until(lambda: gather._step.ending)
+        wait_until(lambda: gather._step.outcome)
         time.sleep(0.1)
         replied.set()
         return real_line(reply)

@@ -27,9 +27,9 @@ from jobacct.collector.core.record import (
     Usage,
 )
 from jobacct.collector.history.database import Selection
+from jobacct.collector.history.journal import policy_of
 from jobacct.collector.history.reader import History
 from jobacct.collector.history.writer import HistoryWriter
-from jobacct.collector.step.plan import policy_of
 
 MIB = 1 << 20
 HOSTILE = '<img src=x>"\x1b[2J\u202e\udcff\n'

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pwd
 import shutil
 import zlib
 from pathlib import Path
@@ -13,10 +12,9 @@ from jobacct.collector.service.plugins import build
 from jobacct.collector.service.plugins.build import ENERGY, GATHER, SPANK
 from tests.support.service import Daemon, ended_job
 from tests.support.slurm_cluster import Cluster, wait_for
+from tests.support.unprivileged import AS_NOBODY
 from tests.support.workloads import WORKLOAD
 
-NOBODY = pwd.getpwnam("nobody")
-AS_NOBODY = {"user": NOBODY.pw_uid, "group": NOBODY.pw_gid, "extra_groups": []}
 HOME, PLUGINS = Path("/tmp/service"), Path("/tmp/plugins")
 WORK, SPOOL, LOGIN = (HOME / name for name in ("workload", "spool", "login"))
 SOCKETS = f"{HOME}/sockets/%n"

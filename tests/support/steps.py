@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 from jobacct.collector.config import load_settings
 from jobacct.collector.core.observer import Observer
 from jobacct.collector.host import procfs
+from jobacct.collector.launch.caller import this_thread
 from jobacct.collector.launch.launcher import Launcher
 from jobacct.collector.launch.request import make_request
 
@@ -48,16 +50,18 @@ class Recorder(Observer):
 
 
 def launcher_for(command, recorder, ntasks=1, plan=None, **settings):
-    request = make_request(command, load_settings({"history": False, **settings}), os.environ, ntasks)
-    return Launcher(request._replace(plan=request.plan._replace(**{"observers": [recorder], **(plan or {})})), ())
+    request = make_request(command, load_settings({"history": False, **settings}), this_thread(os.environ), ntasks)
+    return Launcher(request._replace(plan=request.plan._replace(**{"observers": [recorder], **(plan or {})})))
 
 
 def run_here(command, **options):
     """The StepRecord and the list of Process, by id."""
     launcher = launcher_for(command, recorder := Recorder(), **options)
     try:
-        launcher.start()
+        launcher.hold()
+        launcher.release()
         launcher.wait()
+        launcher.wind_down(math.inf)
     finally:
         record = launcher.finish().record
     assert launcher.failure is None

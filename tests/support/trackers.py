@@ -1,6 +1,7 @@
 """Steps that a test can talk to while they run, under any tracker, with a cgroup or without."""
 
 import contextlib
+import math
 import os
 import tempfile
 from unittest import mock
@@ -9,6 +10,8 @@ from jobacct.cgroup import placement
 from jobacct.cgroup.group import CgroupError
 from jobacct.collector.host.clock import now_s
 from tests.support.steps import Recorder, innards, launcher_for
+
+NOT_POLLED = {"processes.killed", "memory.peak_bound_bytes"}
 
 
 def without_cgroup():
@@ -58,11 +61,13 @@ def running(command, **options):
         wrapped = ["sh", "-c", f'exec "$@" <{into} >{out}', "sh", *map(str, command)]
         launcher, job = launcher_for(wrapped, recorder := Recorder(), **options), None
         try:
-            launcher.start()
+            launcher.hold()
+            launcher.release()
             with open(into, "w") as stdin, open(out) as stdout:
                 yield (job := Job(launcher, stdin, stdout))
                 stdin.close()
                 launcher.wait()
+                launcher.wind_down(math.inf)
         finally:
             record = launcher.finish().record
         job.record, job.tree = record, sorted(recorder.tree, key=lambda process: process.id)

@@ -20,6 +20,7 @@ from jobacct.cgroup.container import OwnCgroup, hand_down_controllers
 from jobacct.cgroup.hierarchy import find_hierarchy
 
 NOBODY = pwd.getpwnam("nobody")
+AS_NOBODY = {"user": NOBODY.pw_uid, "group": NOBODY.pw_gid, "extra_groups": []}
 BECOME_NOBODY = ["setpriv", f"--reuid={NOBODY.pw_uid}", f"--regid={NOBODY.pw_gid}", "--clear-groups"]
 _CHECKOUT = Path(__file__).resolve().parents[2]
 
@@ -44,7 +45,23 @@ def _installation():
             target.symlink_to(source)
         else:
             (shutil.copytree if source.is_dir() else shutil.copy)(source, target)
+    (folder / "bin").mkdir()
+    shutil.copy(Path(sys.executable).with_name("jobacct"), folder / "bin")
+    script = (
+        f"import sys\nsys.path.insert(0, {str(folder)!r})\nfrom jobacct.collector.cli.program import main\nmain()\n"
+    )
+    (folder / "bin/python-jobacct").write_text(f"#!{_python()}\n{script}")
+    (folder / "bin/python-jobacct").chmod(0o755)
     return folder
+
+
+def _python():
+    own = Path(sys.executable).resolve()
+    return own if _open_to_all(own.parent) else Path("/usr/bin/python3")
+
+
+def jobacct_for_nobody():
+    return str(_installation() / "bin/jobacct")
 
 
 def for_nobody(path):
@@ -55,16 +72,14 @@ def for_nobody(path):
 
 def python_as_nobody(cgroup=None):
     """The start of a command line: a Python that can import jobacct, with `state_of_nobody` as its state folder."""
-    own = Path(sys.executable).resolve()
-    python = own if _open_to_all(own.parent) else "/usr/bin/python3"
     enter = entering(cgroup) if cgroup else []
     variables = [f"PYTHONPATH={_installation()}", f"JOBACCT_STATE_DIR={state_of_nobody()}", "HOME=/nonexistent"]
-    return [*enter, *BECOME_NOBODY, "env", "--chdir=/", *variables, str(python)]
+    return [*enter, *BECOME_NOBODY, "env", "--chdir=/", *variables, str(_python())]
 
 
 def as_nobody(cgroup=None):
     """The start of a command line that runs jobacct as `nobody`, from inside `cgroup` if one is given."""
-    return [*python_as_nobody(cgroup), "-m", "jobacct.collector"]
+    return [*python_as_nobody(cgroup)[:-1], jobacct_for_nobody()]
 
 
 def state_of_nobody():

@@ -1,4 +1,4 @@
-"""Builds workload.c. It is done on import, so on the host, as a guest run is planned there first."""
+"""Builds the tests' programs. It is done on import, so on the host, as a guest run is planned there first."""
 
 import os
 import subprocess
@@ -8,9 +8,8 @@ from pathlib import Path
 MIB = 1 << 20
 
 
-def _build():
-    source = Path(__file__).with_name("workload.c")
-    program = Path(__file__).parents[2] / f"build/workloads/{zlib.crc32(source.read_bytes()):08x}/workload"
+def built(source):
+    program = Path(__file__).parents[2] / f"build/workloads/{zlib.crc32(source.read_bytes()):08x}/{source.stem}"
     if not program.exists():
         program.parent.mkdir(parents=True, exist_ok=True)
         draft = program.with_suffix(f".{os.getpid()}")
@@ -19,7 +18,7 @@ def _build():
     return str(program)
 
 
-WORKLOAD = _build()
+WORKLOAD, PROBE = (built(Path(__file__).with_name(name)) for name in ("workload.c", "probe.c"))
 
 
 def workload(*words):

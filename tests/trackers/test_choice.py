@@ -10,6 +10,7 @@ from jobacct.bpf import bcc_loader
 from jobacct.bpf.libbpf import BpfError
 from tests.support.guest import in_guest
 from tests.support.steps import JOBACCT, near, run_here
+from tests.support.trackers import NOT_POLLED
 from tests.support.unprivileged import NOBODY, as_nobody, for_nobody, own_cgroup
 from tests.support.workloads import MIB, WORKLOAD
 
@@ -77,7 +78,7 @@ def test_a_user_with_no_cgroup_gets_an_honest_record():
     assert (record["state"], record["uid"], record["quality"]["tracker"]) == ("COMPLETED", NOBODY.pw_uid, "proc")
     assert record["cpu"]["total_s"] >= 0.3
     assert near(record["memory"]["peak_bytes"], 100 * MIB, 0.03)
-    assert set(record["quality"]["sources"].values()) == {"sampled"}
+    assert {key for key, source in record["quality"]["sources"].items() if source != "sampled"} <= NOT_POLLED
     assert not record["quality"]["complete"]
 
 

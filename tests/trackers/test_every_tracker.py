@@ -237,7 +237,7 @@ def test_a_process_whose_main_thread_has_exited_still_has_its_limit(tracker):
         assert job.stdout.readline() == "ready\n"
         wait_until(lambda: procfs.status(job.pid).state == "Z")
         with job.locked():
-            job.enforcer.set_memory(20 * MIB, None, None)
+            job.enforcer.change_limits({"mem": 20})
         job.enforce()
     assert job.record.state == "OUT_OF_MEMORY"
 

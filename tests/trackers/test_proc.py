@@ -6,7 +6,7 @@ import pytest
 
 from jobacct.collector.trackers import procstat
 from tests.support.steps import near, run_here, wait_until
-from tests.support.trackers import running, without_cgroup
+from tests.support.trackers import NOT_POLLED, running, without_cgroup
 from tests.support.workloads import MIB, WORKLOAD, workload
 
 
@@ -31,7 +31,7 @@ def test_slurms_three_measures_of_a_shared_mapping(measure, least_mib, most_mib)
 
 def test_polling_alone_never_claims_to_have_measured_well():
     record, _ = run_here(workload("daemon", 100), tracker="proc")
-    assert set(record.quality.sources.values()) == {"sampled"}
+    assert {key for key, source in record.quality.sources.items() if source != "sampled"} <= NOT_POLLED
     assert (record.quality.complete, record.quality.lost_events) == (False, None)
     assert record.memory.charged_peak_bytes is record.memory.oom_kills is record.container.id is None
 
