@@ -7,7 +7,8 @@ from jobacct.collector.step.measurement import Measurement
 
 _IDLE_S = 0.5
 _LONGEST_PAUSE_S = 0.05
-_AWAY_S = 2  # between two looks: we were stopped, and so most likely were they
+# The most that the time between two looks counts for. SIGSTOP to our process group stops us and them, unannounced.
+_MOST_IDLE_S, _MOST_GRACE_S = 0.15, 2
 _WORK_EVERY_S = 0.1
 _LEAST_CPU_S = 0.01
 _MOST_LOOKED_AT = 256
@@ -23,7 +24,7 @@ class Leftovers:
     def __init__(self, step: Measurement) -> None:
         self._step = step
         self._since_s: float | None = None  # the end of the tasks
-        self._looked_s = self._worked_s = self._read_s = 0.0
+        self._looked_s = self._worked_s = self._read_s = self._suspended_s = 0.0
         self._signs: tuple[float, ...] = ()
         self._cpu_s = 0.0
         self._asked: tuple[int, float] | None = None  # the last signal to end, and when it came
@@ -41,6 +42,7 @@ class Leftovers:
 
     def asked_to_end(self, number: int, now: float, group: int | None = None) -> None:
         """If only one process `group` was, the others get the signal once no task is left to pass it on."""
+        self._skip_stopped_time(now)
         self._asked, self._only_group = (number, now), group
         if self._since_s is not None or self._step.verdict:
             self._deadline_s = self._deadline_s or now + self._step.plan.settings.grace
@@ -51,8 +53,9 @@ class Leftovers:
         step, grace_s = self._step, self._step.plan.settings.grace
         if not (pids := step.cgroups.reachable()):
             return None
+        self._skip_stopped_time(now)
         if self._since_s is None:
-            self._since_s = self._looked_s = self._worked_s = now
+            self._since_s = self._worked_s = now
             if self._was_survived():
                 self._asked = None
             if self._asked and now < self._asked[1] + grace_s:
@@ -61,10 +64,7 @@ class Leftovers:
             others = (one.pid for one in filter(None, map(procfs.status, pids)) if one.group != self._only_group)
             step.cgroups.signal(self._asked[0], others)
             self._only_group = None
-        passed_s, self._looked_s = now - self._looked_s, now
-        if step.suspended or passed_s > _AWAY_S:
-            self._since_s, self._worked_s = self._since_s + passed_s, self._worked_s + passed_s
-            self._deadline_s = self._deadline_s and self._deadline_s + passed_s
+        if step.suspended:
             return _LONGEST_PAUSE_S
         if now >= self._read_s + _WORK_EVERY_S and self._has_worked(pids):
             self._worked_s = now
@@ -80,6 +80,16 @@ class Leftovers:
         if self._handlers is not None and self._handlers.isdisjoint(pids) and (is_idle or not self._handlers):
             return None
         return min(0.002 + (now - self._since_s) / 4, _LONGEST_PAUSE_S)
+
+    def _skip_stopped_time(self, now: float) -> None:
+        passed_s, suspended_s = now - self._looked_s, self._step.suspended_s()
+        running_s = passed_s - (suspended_s - self._suspended_s)
+        self._looked_s, self._suspended_s = now, suspended_s
+        if self._since_s is not None:
+            away_s = passed_s - min(running_s, _MOST_GRACE_S)
+            self._since_s += away_s
+            self._deadline_s = self._deadline_s and self._deadline_s + away_s
+            self._worked_s += passed_s - min(running_s, _MOST_IDLE_S)
 
     def _was_survived(self) -> bool:
         """Programs also take SIGHUP and SIGINT for commands."""

@@ -76,13 +76,18 @@ def test_a_second_signal_cuts_the_wait_for_leftovers_short(way):
     assert (process.returncode, process.record()["processes"]["killed"]) == (-signal.SIGTERM, 1)
 
 
-def test_ctrl_z_holds_leftovers_and_does_not_end_them(way):
-    script = "(sleep 0.2; echo; for i in $(seq 10); do sleep 0.1; done; echo whole) &"
-    with way.started([], ["sh", "-c", script]) as process:
-        os.killpg(process.pid, signal.SIGTSTP)
+@pytest.mark.parametrize("stop", [signal.SIGTSTP, signal.SIGSTOP])
+def test_time_that_leftovers_spend_stopped_is_not_idleness(way, stop):
+    """The leftover does nothing that shows from just before the stop until just after it."""
+    script = "(sleep 0.2; /bin/echo; read line <&3; echo whole) &"
+    with way.started([], ["sh", "-c", f"exec 3<&0; {script}"]) as process:
+        time.sleep(0.12)
+        os.killpg(process.pid, stop)
         assert os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code == os.CLD_STOPPED
         time.sleep(0.7)
         os.killpg(process.pid, signal.SIGCONT)
+        time.sleep(0.05)
+        os.write(process.stdin.fileno(), b"\n")
         assert process.stdout.readline() == b"whole\n"
 
 
