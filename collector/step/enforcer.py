@@ -71,7 +71,7 @@ class Enforcer:
         step.cgroups.require_steerable()
         if step.verdict is None:
             self.take_verdict(verdict, reason, now)
-            self._write_down(verdict=verdict, reason=reason)
+            self._write_down(verdict=verdict, reason=reason, elapsed_s=step.elapsed_s())
             step.cgroups.signal(signal.SIGTERM)
             step.set_suspended(False)
             step.cgroups.wake()
@@ -101,7 +101,7 @@ class Enforcer:
         had_oom = self._step.oom
         looks += self._kill_at_s, self.memory.check(now)
         if self._step.oom and not had_oom:  # where we enforce the limit, the cgroup will not tell recovery
-            self._write_down(oom=True)
+            self._write_down(oom=True, elapsed_s=self._step.elapsed_s())
         return min((look for look in looks if look is not None), default=None)
 
     def _check_time(self, now: float) -> float | None:

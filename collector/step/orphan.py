@@ -130,7 +130,10 @@ class Orphan:
         if verdict:
             exits = exits._replace(verdict=verdict, reason=self.facts.get("reason"))
         unwatched = Unwatched.KILLED if self._this_boot else Unwatched.REBOOT
-        return conclude(self.checkpoint(checkpoint or self._bare()), counters, exits._replace(tasks=tasks), unwatched)
+        checkpoint = self.checkpoint(checkpoint or self._bare())
+        if (decided_s := round(self.facts.get("elapsed_s", 0), 6)) > (checkpoint.elapsed_s or 0):
+            checkpoint.elapsed_s = decided_s  # it lasted at least until its verdict
+        return conclude(checkpoint, counters, exits._replace(tasks=tasks), unwatched)
 
     def record(self) -> StepRecord:
         """While it runs."""

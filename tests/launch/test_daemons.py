@@ -332,6 +332,19 @@ input()"""
     assert job.total.quality.sources["memory.peak_bytes"] == "sampled"
 
 
+@host
+def test_a_launcher_that_dies_as_it_enforces_the_time_limit_leaves_a_step_that_lasted_so_long(state_dir):
+    script = """from jobacct.collector import Gather
+task = Gather(job="late", time="1s").popen(["sh", "-c", "trap 'kill -KILL $PPID; exit' TERM; sleep 20 & wait"])
+print(task.pid, flush=True)
+task.wait()"""
+    done = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, timeout=60)
+    wait_until(lambda: not (left := procfs.status(int(done.stdout))) or left.ended)
+    Gather().close()  # any launch finishes what a dead one has left
+    record = Gather.reattach("late").close()
+    assert (done.returncode, record.state, record.elapsed_s >= 1) == (-signal.SIGKILL, "TIMEOUT", True)
+
+
 @pytest.mark.guest
 def test_the_example_gets_the_controllers_of_a_delegated_cgroup(tmp_path):
     (tmp_path / "one.json").write_text(json.dumps({"command": workload("spike", 40), "ntasks": 2, "pids": 50}))
