@@ -36,13 +36,15 @@ class WriterProcess:
             fcntl.fcntl(self._writer.stdin, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         for pipe in (self._writer.stdin, self._writer.stdout):
             os.set_blocking(pipe.fileno(), False)
+        self._hang_up = select.poll()  # as the writer exits
+        self._hang_up.register(self._writer.stdout, select.POLLHUP)
         self._backlog = bytearray()
         self._lock = threading.Lock()
         self._pump: threading.Thread | None = None
 
     def write(self, data: bytes) -> None:
         """Never waits."""
-        if not self._writer.is_running():
+        if self._hang_up.poll(0):
             raise self._failure() or OSError(errno.EPIPE, "its writer died")
         with self._lock:
             if len(self._backlog) > MOST_BACKLOG:
