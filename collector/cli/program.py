@@ -19,10 +19,8 @@ def main() -> None:
         name.write(b"jobacct")
     if launching:
         threading.stack_size(_STACK_BYTES)
-        if (
-            signal.getsignal(signal.SIGINT) != signal.SIG_IGN
-        ):  # until there is a job, Ctrl-C ends us as it would the job
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is a job, Ctrl-C ends us as it would the job
         preload.start(sys.argv[2:])
     gc.disable()  # imports make many objects and no garbage
     from jobacct.collector.cli.main import main as dispatch

@@ -74,6 +74,11 @@ class Exit(Part):
         signal = status & 0x7F
         return cls(signal=signal) if signal else cls(code=status >> 8 & 0xFF)
 
+    @property
+    def failed(self) -> bool:
+        """False also if it is unknown."""
+        return bool(self.code or self.signal)
+
 
 @_part
 class Cpu(Part):

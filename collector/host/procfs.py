@@ -92,6 +92,15 @@ def is_running(pid: int, start_ticks: int | None) -> bool:
     return found is not None and found.start_ticks == start_ticks and not found.ended
 
 
+def is_alive(pid: int) -> bool:
+    """For a pid that cannot have been reused, as an unreaped child's."""
+    return (found := status(pid)) is not None and not found.ended
+
+
+def is_stopped(pid: int) -> bool:
+    return (found := status(pid)) is not None and found.state == "T"
+
+
 def process_of(tid: int) -> int | None:
     """/proc answers for a thread's id as it does for a process's."""
     return next(map(int, _words(tid, b"Tgid")), None)

@@ -169,7 +169,8 @@ class Launcher:
                 ready = [fd for fd, _ in exits.poll(_WITHOUT_PIDFD_MS if unwatched or failed else None)]
                 for fd in ready:
                     exits.unregister(fd)
-                for pid in [pids[fd] for fd in ready] + list(filter(_has_exited, unwatched & self._running.keys())):
+                exited = [pid for pid in unwatched & self._running.keys() if not procfs.is_alive(pid)]
+                for pid in [pids[fd] for fd in ready] + exited:
                     rank = self._running[pid]
                     if status := self._reap(pid):
                         failed_s = failed_s if failed else time.monotonic()
@@ -256,8 +257,3 @@ def shortage_explained() -> Iterator[None]:
         if error.errno in (errno.EAGAIN, errno.ENOMEM):
             raise ShortageError(f"cannot start a task: {error.strerror}", "check the limits on processes") from error
         raise
-
-
-def _has_exited(pid: int) -> bool:
-    found = procfs.status(pid)
-    return found is None or found.ended

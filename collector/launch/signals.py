@@ -192,8 +192,7 @@ class Relay:
         asked, launcher = self._asked_to_stop, self._launcher
         if not asked or time.monotonic() > asked.at_s + _TO_STOP_S:
             return
-        states = [found.state for found in filter(None, map(procfs.status, launcher.mains()))]
-        if "T" in states or (self._ended_s is not None and asked.at_s > self._ended_s):
+        if any(map(procfs.is_stopped, launcher.mains())) or (self._ended_s is not None and asked.at_s > self._ended_s):
             self._asked_to_stop = None
             stand_still = functools.partial(_stop_by, asked.sent[0])
             stand_still() if self._is_over else launcher.while_frozen(stand_still)

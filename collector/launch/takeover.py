@@ -42,7 +42,7 @@ def _verdict(checkpoint: StepRecord, exits: list[Exit], kill_on_bad_exit: bool) 
     uses = (checkpoint.elapsed_s, limits.time_s), (checkpoint.cpu.total_s, limits.cpu_time_s)
     if any(limit and (used or 0) >= limit for used, limit in uses):
         return "TIMEOUT"
-    failures = [state_of(exit) for exit in exits if kill_on_bad_exit and (exit.code or exit.signal)]
+    failures = [state_of(exit) for exit in exits if kill_on_bad_exit and exit.failed]
     return failures[0] if failures else "CANCELLED"
 
 

@@ -36,7 +36,7 @@ class SignalWitness:
         seen: list[Sent] = []
         if not self.pid:
             return seen
-        if (found := procfs.status(self.pid)) and found.state == "T":
+        if procfs.is_stopped(self.pid):
             os.kill(self.pid, signal.SIGCONT)
         self._held.send(b"?")
         self._unanswered += 1

@@ -103,7 +103,7 @@ def _ending(record: StepRecord, slurm: bool) -> Iterator[Finding]:
         advice = "Raise --time." if slurm else "Raise the limit that it reached."
         yield Finding("timeout", "problem", "Ran out of time", evidence, advice)
     elif record.state in ("FAILED", "CANCELLED"):
-        failed = [task for task in record.tasks if task.exit.code or task.exit.signal]
+        failed = [task for task in record.tasks if task.exit.failed]
         evidence = (
             f"It ended with {exit_text(record.exit.code, record.exit.signal) or 'an unknown status'} {after}.{reason}"
         )

@@ -105,7 +105,7 @@ def _tasks(record: StepRecord) -> str:
         return ""
     busiest = max(record.tasks, key=lambda task: task.cpu.total_s or 0)
     largest = max(record.tasks, key=lambda task: task.memory.peak_bytes or 0)
-    failed = [task for task in record.tasks if task.exit.code or task.exit.signal]
+    failed = [task for task in record.tasks if task.exit.failed]
     named = "; ".join(f"rank {task.task_id}: {exit_text(task.exit.code, task.exit.signal)}" for task in failed[:3])
     return _join(
         len(record.tasks),

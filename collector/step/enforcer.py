@@ -84,11 +84,10 @@ class Enforcer:
         self._kill_at_s = now + self._step.plan.settings.grace
         self.leftovers.asked_to_end(signal.SIGTERM, now)
 
-    def task_ended(self, rank: int, exit: Exit, now: float) -> None:
+    def task_failed(self, rank: int, exit: Exit, now: float) -> None:
         """While others of the step's tasks still run."""
-        step = self._step
-        if step.plan.settings.kill_on_bad_exit and (exit.code or exit.signal) and not step.verdict:
-            step.deciding_exit = exit
+        if not self._step.verdict:
+            self._step.deciding_exit = exit
             self.end_step(state_of(exit), f"task {rank} failed, so the others were ended", now)
 
     def check(self, now: float) -> float | None:

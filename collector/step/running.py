@@ -218,8 +218,9 @@ class RunningStep:
             self._tasks.note_exit(pid, exit)
 
     def _task_ended(self, task: Task) -> None:
-        if self.settings.kill_on_bad_exit and self._cgroups.steerable and self._tasks.any_running():
-            self._enforcer.task_ended(task.rank, task.scope.exit, now_s())
+        ends_the_step = self.settings.kill_on_bad_exit and task.scope.exit.failed and self._cgroups.steerable
+        if ends_the_step and self._tasks.any_running():
+            self._enforcer.task_failed(task.rank, task.scope.exit, now_s())
 
     def usages(self, pid: int | None = None) -> list[Usage]:
         """A fresh reading of one task, or by rank of all that have not been removed."""
@@ -346,7 +347,7 @@ class RunningStep:
     def signal(self, number: int, to_offspring: bool = True) -> None:
         with self._changing():
             self._cgroups.require_steerable()
-            self._cgroups.signal(number) if to_offspring else self._tasks.signal_mains(number)
+            self._cgroups.signal(number, None if to_offspring else self._tasks.running())
             if number in ENDING_SIGNALS:
                 self.asked_to_end(number)
                 self._cgroups.wake()

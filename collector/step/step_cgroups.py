@@ -148,12 +148,12 @@ class StepCgroups:
     def reachable(self) -> list[int]:
         """The processes that we could end."""
         if self.own:
-            return sorted({*(self.own.pids() if self.own.populated() else ()), *filter(_is_alive, self.children)})
+            return sorted({*(self.own.pids() if self.own.populated() else ()), *filter(procfs.is_alive, self.children)})
         return sorted(pid for pid, _ in self._reachable()) if self.steerable else []
 
     def wake(self) -> None:
         """Continue the processes that are stopped, so that they see the signal that they were sent."""
-        self.signal(signal.SIGCONT, filter(_is_stopped, self.reachable()))
+        self.signal(signal.SIGCONT, filter(procfs.is_stopped, self.reachable()))
 
     def enclosing_peak(self) -> int | None:
         """The most that the nearest memory cgroup around the step, or else around this process, has ever held."""
@@ -175,7 +175,7 @@ class StepCgroups:
 
     def claim_stopped(self) -> None:
         """Where there is no freezer: an earlier collector stopped them, and we are to continue them."""
-        self._stopped |= {one for one in self._reachable() if _is_stopped(one[0])}
+        self._stopped |= {one for one in self._reachable() if procfs.is_stopped(one[0])}
 
     def freeze(self, frozen: bool) -> None:
         self.require_steerable()
@@ -183,7 +183,7 @@ class StepCgroups:
             self.own.freeze(frozen, patience_s=2)
         elif frozen:
             for _ in range(_ROUNDS):
-                running = {one for one in self._reachable() - self._stopped if not _is_stopped(one[0])}
+                running = {one for one in self._reachable() - self._stopped if not procfs.is_stopped(one[0])}
                 if not running:
                     break
                 self._stopped |= running
@@ -234,11 +234,3 @@ def folder_of(path: str) -> str:
         if folder and os.path.exists(f"{folder}/cgroup.controllers"):
             return folder
     raise InputError(f"{path!r} is not a v2 cgroup; give a folder below {hierarchy.mount_point}")
-
-
-def _is_alive(pid: int) -> bool:
-    return (found := procfs.status(pid)) is not None and not found.ended
-
-
-def _is_stopped(pid: int) -> bool:
-    return (found := procfs.status(pid)) is not None and found.state == "T"

@@ -181,14 +181,10 @@ class Tasks:
         return [pid for pid, start in self._starts.items() if procfs.is_running(pid, start)]
 
     def failed(self) -> Task | None:
-        return next((task for task in self._step.tasks if task.scope.exit.code or task.scope.exit.signal), None)
+        return next((task for task in self._step.tasks if task.scope.exit.failed), None)
 
     def any_running(self) -> bool:
         return any(procfs.is_running(*one) for one in self._starts.items())
-
-    def signal_mains(self, number: int) -> None:
-        self._cgroups.require_steerable()
-        self._cgroups.signal(number, self.running())
 
     def usages(self, tasks: list[Task], node_joules: float | None, carrier: Task | None) -> list[Usage]:
         """As in Slurm, one task carries the node's energy, so that the tasks' records add up to it."""
