@@ -55,6 +55,7 @@ class Account:
         self.retired = False  # its figures are final
         self.vanished = False  # somebody removed the cgroup, so the figures are the last that were seen
         self.adopted = False  # holds memory that was charged elsewhere before it came
+        self.has_past = False  # some of its processes ran elsewhere first, so their CPU times are not all its own
         self.gap = False  # the tracker did not see all of its life, so the tracker's figures are lower bounds
         self.baseline: dict[str, float] = {}  # what its processes had used before they came
         self._had_memcg = has_memcg(scope.cgroup)

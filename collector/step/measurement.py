@@ -295,7 +295,8 @@ class Measurement:
         """It went before its last reading, but the tracker knows what the ended processes used."""
         totals = [(self.account, self.table.costliest(self.table.count))]
         for account, ended in totals + [(task, [task.scope.ended]) for task in self.tasks]:
-            if (cpu_s := round(sum(total.cpu_s or 0 for total in ended), 6)) > account.value("cpu.total_s"):
+            cpu_s = round(sum(total.cpu_s or 0 for total in ended), 6)
+            if cpu_s > account.value("cpu.total_s") and not account.has_past:
                 account.figures["cpu.total_s"] = cpu_s, "sampled"
                 account.figures.pop("cpu.user_s", None)
                 account.figures.pop("cpu.system_s", None)

@@ -144,6 +144,8 @@ class Tasks:
         step.tracker.task_began(task.scope, may_have_run=not fresh)
         if fresh or not isinstance(cgroup, OwnCgroup):
             return
+        task.has_past = True
+        account.has_past |= from_outside
         figures = step.tracker.read(new_interval=False)[task.scope].figures
         for key in figures.keys() & _CARRIED:
             task.baseline[key] = figures[key][0]

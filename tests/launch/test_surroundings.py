@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,23 @@ def test_a_cgroup_removed_under_us_keeps_its_last_figures():
         "sampled",
     )
     assert not folder.parent.exists()
+
+
+@kernel
+def test_a_removed_cgroup_is_not_billed_for_what_a_task_used_before_it_came():
+    script = "import os, time\nwhile time.process_time() < 0.5: pass\nprint(flush=True)\nos.read(0, 1)\nos.system(':')"
+    with Gather() as gather:
+        with started([sys.executable, "-c", script]) as task:
+            gather.add_task(task.pid)
+        folder = Path(gather.record().container.path)
+        wait_until(lambda: "populated 0" in (folder / "cgroup.events").read_text())
+        before = gather.record()
+        (folder / "task_0").rmdir()
+        folder.rmdir()
+        assert not gather.record().quality.complete
+    record = gather.record()
+    assert record.cpu.total_s == before.cpu.total_s
+    assert record.tasks[0].cpu.total_s == before.tasks[0].cpu.total_s
 
 
 @pytest.mark.guest
