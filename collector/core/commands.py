@@ -5,6 +5,11 @@ from jobacct.collector.core.record import CommandTotal, Process
 OTHER_COMMANDS = "(other)"
 
 
+def script_of(process: Process) -> str | None:
+    """What an interpreter was given to run."""
+    return None
+
+
 def add_process(total: CommandTotal, process: Process) -> None:
     total.count += 1
     if process.cpu_s is not None:

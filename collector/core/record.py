@@ -90,6 +90,18 @@ class Cpu(Part):
 
 
 @_part
+class PeakProcess(Part):
+    """One that was alive at the memory peak."""
+
+    id: int = 0
+    pid: int | None = None
+    comm: str = ""
+    script: str | None = None
+    task: int | None = None
+    rss_bytes: int | None = None  # as seen near the peak, or else its own peak
+
+
+@_part
 class Memory(Part):
     peak_bytes: int | None = _figure("bytes", "peak", "memory.current_bytes")
     current_bytes: int | None = _figure("bytes", "latest")  # anonymous + shared, each page once
@@ -101,7 +113,16 @@ class Memory(Part):
     virtual_peak_bytes: int | None = _figure("bytes", "peak", "memory.virtual_bytes")
     major_faults: int | None = _figure("count", "sum")
     oom_kills: int | None = _figure("count", "sum")
-    peak_bound_bytes: int | None = _figure("bytes", "limit")  # what a polled peak cannot have passed
+    peak_bound_bytes: int | None = _figure("bytes", "limit")  # what a peak that is not exact cannot have passed
+    peak_at_s: float | None = _figure("seconds", "own")  # since the start, with suspended time
+    peak_processes: list[PeakProcess] | None = None
+    peak_shared_bytes: int | None = _figure("bytes", "own")  # the part of the peak that was tmpfs or shared memory
+    mapped_peak_bytes: int | None = _figure("bytes", "peak", "memory.mapped_bytes")
+    hugetlb_peak_bytes: int | None = _figure("bytes", "peak", "memory.hugetlb_bytes")
+    tmpfs_bound_bytes: int | None = _figure("bytes", "limit")  # what it may have put in tmpfs files, unseen
+    shared_bytes: int | None = _figure("bytes", "own")  # now; at the end, what it left behind
+    shared_before_bytes: int | None = _figure("bytes", "own")  # of the job, or else the node, at the step's start
+    job_peak_bytes: int | None = _figure("bytes", "own")  # of all the job's steps on this node, while this one ran
 
 
 @_part
@@ -222,7 +243,7 @@ class Oom(Part):
 
 @_part
 class CommandTotal(Part):
-    """All the processes that ended under one command name."""
+    """All the processes that ended under one command name, and with one script."""
 
     comm: str = ""
     count: int = 0
@@ -230,6 +251,7 @@ class CommandTotal(Part):
     peak_rss_bytes: int | None = None  # of the largest single process
     read_bytes: int | None = None
     write_bytes: int | None = None
+    script: str | None = None  # what an interpreter ran
 
 
 @_part
