@@ -28,6 +28,12 @@
 	(OFFSET(mm_struct, rss_stat) + RSS_BYTES / NR_MM_COUNTERS * (index) + \
 	 (RSS_BYTES == NR_MM_COUNTERS * sizeof(long) ? 0 : OFFSET(percpu_counter, count)))
 
+#ifdef CONFIG_HUGETLB_PAGE
+#define HUGETLB_PAGES(mm) READ64(mm, mm_struct, hugetlb_usage)
+#else
+#define HUGETLB_PAGES(mm) 0
+#endif
+
 /* BCC rewrites a map's methods only in the main file and outside macros, so tracker.bcc.c defines these functions. */
 #define ACCESSORS(name) \
 	INLINE void *lookup_##name(void *key); \

@@ -17,6 +17,7 @@ typedef long long int64_t;
 static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)1;
 static long (*const bpf_map_update_elem)(void *map, const void *key, const void *value, uint64_t flags) = (void *)2;
 static long (*const bpf_map_delete_elem)(void *map, const void *key) = (void *)3;
+static uint32_t (*const bpf_get_smp_processor_id)(void) = (void *)8;
 static uint64_t (*const bpf_get_current_pid_tgid)(void) = (void *)14;
 static uint64_t (*const bpf_get_current_task)(void) = (void *)35;
 static uint64_t (*const bpf_get_current_cgroup_id)(void) = (void *)80;
@@ -26,28 +27,51 @@ static uint64_t (*const bpf_ktime_get_boot_ns)(void) = (void *)125;
 static long (*const bpf_seq_write)(void *seq, const void *data, uint32_t size) = (void *)127;
 static long (*const bpf_ringbuf_output)(void *ring, void *data, uint64_t size, uint64_t flags) = (void *)130;
 static uint64_t (*const bpf_ringbuf_query)(void *ring, uint64_t what) = (void *)134;
+static long (*const bpf_for_each_map_elem)(void *map, void *callback, void *context, uint64_t flags) = (void *)164;
+static void *(*const bpf_map_lookup_percpu_elem)(void *map, const void *key, uint32_t cpu) = (void *)195;
+#ifdef DIRECT_READS
+extern void *bpf_rdonly_cast(const void *address, uint32_t type) __attribute__((section(".ksyms")));
+#endif
+
+/* A pointer as a plain number. The verifier forgets the type of what has been negated. */
+INLINE uint64_t number(const void *pointer)
+{
+	uint64_t value = (uint64_t)pointer;
+
+	asm volatile("%0 = -%0; %0 = -%0" : "+r"(value));
+	return value;
+}
 
 /* Only the fields that are used. libbpf finds where the running kernel keeps them, at up to 1 ms for each type. */
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 typedef struct { int counter; } atomic_t;
 typedef struct { long long counter; } atomic64_t;
-struct kernfs_node { uint64_t id; };
-struct cgroup_subsys_state { struct cgroup *cgroup; struct cgroup_subsys_state *parent; };
+struct timespec64 { int64_t tv_sec; };
+struct kernfs_node { uint64_t id; void *priv; };
+struct cgroup_subsys_state { struct cgroup *cgroup; struct cgroup_subsys_state *parent; struct cgroup_subsys *ss; uint64_t serial_nr; };
 struct cgroup_root { int hierarchy_id; };
-struct cgroup { struct cgroup_subsys_state self; struct kernfs_node *kn; struct cgroup_root *root; };
-struct css_set { struct cgroup *dfl_cgrp; };
+struct cgroup { struct cgroup_subsys_state self; struct kernfs_node *kn; struct cgroup_root *root; struct cgroup_subsys_state *subsys[1]; };
+struct css_set { struct cgroup *dfl_cgrp; struct cgroup_subsys_state *subsys[1]; };
 struct ns_common { unsigned int inum; };
 struct pid_namespace { struct ns_common ns; };
 struct upid { int nr; struct pid_namespace *ns; };
 struct pid { unsigned int level; struct upid numbers[1]; };
 struct percpu_counter { int64_t count; };
 struct mm_rss_stat { atomic64_t count[4]; };
-struct mm_struct { unsigned long hiwater_rss, hiwater_vm, total_vm, arg_start, arg_end; struct percpu_counter rss_stat[4]; };
+struct mm_struct {
+	unsigned long hiwater_rss, hiwater_vm, total_vm, arg_start, arg_end;
+	struct percpu_counter rss_stat[4];
+	atomic64_t hugetlb_usage;
+	struct task_struct *owner;
+};
 struct mm_struct___atomic { struct mm_rss_stat rss_stat; };
 struct signal_struct { atomic_t live; int group_exit_code; unsigned int flags; unsigned long maxrss; struct mm_struct *oom_mm; };
 struct sched_entity { uint64_t sum_exec_runtime; };
 struct task_io_accounting { uint64_t rchar, wchar, read_bytes, write_bytes, cancelled_write_bytes; };
+struct thread_info { uint32_t cpu; };
 struct task_struct {
+	struct thread_info thread_info;
+	struct files_struct *files;
 	unsigned int flags;
 	int tgid, exit_code, wake_cpu;
 	uint64_t start_boottime, real_start_time; /* RHEL 8 has the second */
@@ -62,19 +86,30 @@ struct task_struct {
 	struct sched_entity se;
 	struct task_io_accounting ioac;
 };
-struct mem_cgroup { struct cgroup_subsys_state css; };
+struct page_counter { unsigned long watermark; };
+struct memcg_vmstats_percpu { unsigned long events[1]; long state_prev[1]; };
+struct mem_cgroup { struct cgroup_subsys_state css; struct page_counter memory, swap; struct memcg_vmstats_percpu *vmstats_percpu; };
+struct bpf_array { void *pptrs[1]; };
+struct files_struct { struct fdtable *fdt; };
+struct fdtable { struct file **fd; };
+struct file { struct inode *f_inode; };
+struct inode { void *i_private; };
 struct lruvec { unsigned long flags; };
 struct mem_cgroup_per_node { struct lruvec lruvec; struct mem_cgroup *memcg; };
 #pragma clang attribute pop
 /* The same in every kernel. */
 struct bpf_iter_meta { void *seq; uint64_t session_id; };
 struct bpf_iter__task { struct bpf_iter_meta *meta; struct task_struct *task; };
-enum node_stat_item { NR_ANON_MAPPED = 1, NR_SHMEM };
+enum node_stat_item { NR_ANON_MAPPED = 1, NR_SHMEM, NR_INACTIVE_ANON, NR_ACTIVE_ANON, NR_INACTIVE_FILE };
+enum cgroup_subsys_id { memory_cgrp_id = 1 };
 
 #define OFFSET(type, field) __builtin_preserve_field_info(((struct type *)0)->field, 0)
 #define HAS_FIELD(type, field) __builtin_preserve_field_info(((struct type *)0)->field, 2)
 #define SIZE(type) __builtin_preserve_type_info(*(struct type *)0, 1)
-#define STAT_ITEM(name) __builtin_preserve_enum_value(*(enum node_stat_item *)name, 1)
+#define TYPE_ID(type) __builtin_btf_type_id(*(type *)0, 1)
+#define ENUM(type, name) __builtin_preserve_enum_value(*(enum type *)name, 1)
+#define STAT_ITEM(name) ENUM(node_stat_item, name)
+#define HUGETLB_PAGES(mm) (HAS_FIELD(mm_struct, hugetlb_usage) ? READ64(mm, mm_struct, hugetlb_usage) : 0)
 
 #define START_TIME_OFFSET \
 	(HAS_FIELD(task_struct, start_boottime) ? OFFSET(task_struct, start_boottime) : OFFSET(task_struct, real_start_time))
@@ -121,6 +156,11 @@ struct ring { int (*type)[27]; int (*max_entries)[65536]; };
 			ADD(map##_spilled, -1); \
 	} \
 	error_; })
+#define POOLED_EACH(map, callback) do { \
+	bpf_for_each_map_elem(&map##_pool, callback, 0, 0); \
+	if (FRESH(map##_spilled)) \
+		bpf_for_each_map_elem(&map, callback, 0, 0); \
+	} while (0)
 #define POOLED_DELETE(map, key) ({ \
 	int error_ = DELETE(map##_pool, key); \
 	if (error_ && !(error_ = DELETE(map, key))) \

@@ -8,18 +8,18 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from jobacct.bpf.closing import close_all, close_in_background
 from jobacct.bpf.libbpf import BpfError, check, ffi, library
-from jobacct.bpf.loader import Loader, close_all
+from jobacct.bpf.loader import Loader, is_slow_link
+from jobacct.bpf.memory import MemoryHooks
 from jobacct.bpf.registry import Registry, open_by_id
 from jobacct.bpf.ring import Ring
-
-_MEMORY_LINK = "link:memory"
 
 
 class Hooks:
     """Not thread-safe. Watches are `struct watch` pointers (records.h) into the kernel's array."""
 
-    def __init__(self, loader: Loader, memory: bool) -> None:
+    def __init__(self, loader: Loader) -> None:
         self._lib = library()
         self._fds: dict[str, int] = {}
         self._watches: dict[int, Any] = {}  # by slot
@@ -27,24 +27,24 @@ class Hooks:
         self._pid_ns = os.stat("/proc/self/ns/pid").st_ino
         self.ring: Ring | None = None
         self.shared = True
+        self._methods = 0
         try:
-            self._join(Registry(loader.build_name()), loader, memory)
+            self._join(Registry(loader.build_name()), loader)
         except OSError:  # no /run to write in, or a lock that never came: hooks of our own are better than none
             self.shared = False
-            self._join(Registry(None), loader, memory)
+            self._join(Registry(None), loader)
 
-    def _join(self, registry: Registry, loader: Loader, memory: bool) -> None:
+    def _join(self, registry: Registry, loader: Loader) -> None:
         self._registry = registry
         try:
             with registry.mutex():
-                ids = registry.ids()
-                memory_id = ids.pop(_MEMORY_LINK, None)
+                # A link with a dot in its name is attached on demand, and may have gone while the rest stays.
+                ids = {name: n for name, n in registry.ids().items() if not (name.startswith("link:") and "." in name)}
                 if not self._open_all(ids):
-                    self._fds, memory_id = loader.load(), None
-                    registry.publish(self._fds)
-                if memory and "prog:memory" in self._fds:
-                    self._attach_memory(memory_id)
+                    self._fds = loader.load()
+                    registry.publish(self._fds, {})
                 self._node = self._map_slot(0)
+                self.memory = MemoryHooks(self._fds, registry, self._node, self._as_prover)
                 self._purge()
         except BaseException:
             self.abandon()
@@ -58,21 +58,34 @@ class Hooks:
             self._fds[name] = fd
         return bool(self._fds)
 
-    def _attach_memory(self, shared_id: int | None) -> None:
-        fd = None if shared_id is None else open_by_id(_MEMORY_LINK, shared_id)
-        if fd is not None:
-            self._fds[_MEMORY_LINK] = fd
-        elif (fd := self._lib.bpf_raw_tracepoint_open(ffi.NULL, self._fds["prog:memory"])) >= 0:
-            self._fds[_MEMORY_LINK] = fd
-            self._registry.publish(self._fds)
+    def follow_memory(self, *methods: int) -> int:
+        """The first of these that works here, or 0."""
+        if self._methods & methods[0]:
+            return methods[0]
+        with self._registry.mutex():
+            found = next(filter(self.memory.follow, methods), 0)
+        self._methods |= found
+        return found
+
+    def follow_hugetlb(self) -> None:
+        with self._registry.mutex():
+            self.memory.attach("hugetlb")
+
+    @contextlib.contextmanager
+    def _as_prover(self, method: int) -> Iterator[None]:
+        """The node's own watch follows the memory of this thread."""
+        self._node.flags = self._node.flags & self._lib.WATCH_FAMILY | method
+        self._node.prover = self._reader()
+        self._new_generation()
+        try:
+            yield
+        finally:
+            self._node.prover = 0
+            self._new_generation()
 
     def stay(self) -> None:
         """Hold the hooks with no watch. Others must see us, or they would leave their tidying to the next to come."""
         next(byte for byte in itertools.count(self._lib.WATCH_SLOTS) if self._registry.take(byte))
-
-    @property
-    def follows_memory(self) -> bool:
-        return _MEMORY_LINK in self._fds
 
     def _map_slot(self, slot: int) -> Any:
         """Only the pages that hold the slot, since the kernel counts every mapped page in our RSS."""
@@ -157,7 +170,7 @@ class Hooks:
         return watch
 
     def _new_generation(self) -> None:
-        self._node.handle = (self._node.handle + 1) % 2**32
+        self._node.handle = self._node.handle % (2**32 - 1) + 1
 
     def found(self, founders: Mapping[int, Any]) -> None:
         """Make each of these pids the first process of a task's watch, and a member of that task's step."""
@@ -222,6 +235,9 @@ class Hooks:
             with contextlib.suppress(TimeoutError), self._registry.mutex(patience_s=1):
                 for slot in self._watches:
                     self._clear(slot)
+                self.memory.tidy()
+        else:
+            close_in_background([self._fds.pop(name) for name in list(self._fds) if is_slow_link(name)])
         self.abandon()
 
     def abandon(self, forked: bool = False) -> None:

@@ -1,15 +1,26 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Reading the kernel's structures. Kernel objects are passed as plain addresses and read by helper, which suits both
- * loaders and lets a global function take them. A failed read gives 0.
+ * Reading the kernel's structures. Kernel objects are passed as plain addresses, which suits both loaders and lets a
+ * global function take them. They are read by helper or, from Linux 6.2, directly. A failed read gives 0.
  */
 
 #define TASK_IS_EXITING 0x4  /* PF_EXITING */
 #define GROUP_IS_EXITING 0x4 /* SIGNAL_GROUP_EXIT */
+#define TASK_IS_KERNELS 0x200000 /* PF_KTHREAD */
 #define PID_NS_DEPTH 8
 
 enum { RSS_FILE = 0, RSS_ANON = 1, RSS_SHMEM = 3 };
 
+#ifdef DIRECT_READS
+/* The verifier turns the call into a move, and lets the load fault. Any structure that starts with a number would do. */
+#define READ_AS(size, address) ({ \
+	uint64_t value_; \
+	void *place_ = bpf_rdonly_cast((void *)(address), TYPE_ID(struct timespec64)); \
+	asm volatile("%0 = *(" #size " *)(%1 + 0)" : "=r"(value_) : "r"(place_)); /* so that no other load shares it */ \
+	value_; })
+#define read_u64(address) READ_AS(u64, address)
+#define read_u32(address) ((uint32_t)READ_AS(u32, address))
+#else
 INLINE uint64_t read_u64(uint64_t address)
 {
 	uint64_t value;
@@ -25,6 +36,7 @@ INLINE uint32_t read_u32(uint64_t address)
 	bpf_probe_read_kernel(&value, sizeof(value), (void *)address);
 	return value;
 }
+#endif
 
 #define READ64(address, type, field) read_u64((address) + OFFSET(type, field))
 #define READ32(address, type, field) read_u32((address) + OFFSET(type, field))
@@ -33,6 +45,11 @@ INLINE uint32_t read_u32(uint64_t address)
 #define ADD(field, amount) ((void)__sync_fetch_and_add(&(field), amount))
 #define FRESH(field) (*(volatile typeof(field) *)&(field))
 #define RAISE(field, value) do { typeof(field) raised_ = (value); if (raised_ > FRESH(field)) (field) = raised_; } while (0)
+
+INLINE int in_kernel_thread(void)
+{
+	return READ32(bpf_get_current_task(), task_struct, flags) & TASK_IS_KERNELS;
+}
 
 INLINE uint64_t leader_of(uint64_t task)
 {

@@ -6,6 +6,15 @@ struct bpf_program;
 struct bpf_map;
 struct ring_buffer;
 struct bpf_object_open_opts;
+struct bpf_test_run_opts {
+	size_t sz;
+	const void *data_in;
+	void *data_out;
+	uint32_t data_size_in, data_size_out;
+	const void *ctx_in;
+	void *ctx_out;
+	uint32_t ctx_size_in, ctx_size_out, retval, repeat;
+};
 
 void *libbpf_set_print(void *printer);
 struct bpf_object *bpf_object__open_mem(const void *data, size_t size, const struct bpf_object_open_opts *options);
@@ -24,6 +33,7 @@ int bpf_map_lookup_elem(int fd, const void *key, void *value);
 int bpf_map_update_elem(int fd, const void *key, const void *value, uint64_t flags);
 int bpf_map_delete_elem(int fd, const void *key);
 int bpf_raw_tracepoint_open(const char *name, int program_fd);
+int bpf_prog_test_run_opts(int program_fd, struct bpf_test_run_opts *options);
 int bpf_link_create(int program_fd, int target_fd, int attach_type, void *options);
 int bpf_iter_create(int link_fd);
 int bpf_obj_get_info_by_fd(int fd, void *info, uint32_t *size);
@@ -36,5 +46,6 @@ int ring_buffer__consume(struct ring_buffer *ring);
 void ring_buffer__free(struct ring_buffer *ring);
 
 void *mmap(void *address, size_t size, int protection, int flags, int fd, long offset);
+int sched_getcpu(void);
 int munmap(void *address, size_t size);
 int madvise(void *address, size_t size, int advice);

@@ -8,12 +8,13 @@
 
 struct sighting {
 	struct counters counters;
-	uint64_t anon_pages;
 	uint64_t vm_pages;
 	uint64_t reader_task;
-	uint32_t first_of_process;
-	uint32_t busy;
-	uint32_t cpu;
+	uint32_t anon_pages;
+	uint32_t resident_pages;
+	uint16_t cpu;
+	uint8_t first_of_process;
+	uint8_t busy;
 };
 
 /* Whether this pass is that reader's. */
@@ -56,6 +57,7 @@ FUNCTION int add_sighting(uint32_t handle, struct sighting *seen)
 	living->counters.system_ns += seen->counters.system_ns;
 	living->anon_pages += seen->anon_pages;
 	living->vm_pages += seen->vm_pages;
+	living->resident_pages += seen->resident_pages;
 	living->processes += seen->first_of_process;
 	if (seen->busy)
 		living->busy_cpu[living->busy_threads++ & (BUSY_CPUS - 1)] = seen->cpu;
@@ -82,7 +84,7 @@ FUNCTION int count_thread(uint64_t task, struct sighting *seen, uint64_t pass)
 		seen->first_of_process = 1;
 	}
 	if (!seen->first_of_process)
-		seen->anon_pages = seen->vm_pages = 0;
+		seen->anon_pages = seen->vm_pages = seen->resident_pages = 0;
 	seen->busy = seen->counters.runtime_ns != thread->seen_ns;
 	thread->seen_ns = seen->counters.runtime_ns;
 	EACH_HANDLE(i, &process->chain)
@@ -109,12 +111,9 @@ INLINE void sight(struct task_struct *task, struct sighting *seen)
 	}
 	if (!mm || (task != leader && leader->mm))
 		return;
-	if (HAS_FIELD(mm_struct___atomic, rss_stat.count)) /* the verifiers of those kernels cannot follow this one */
-		bpf_probe_read_kernel(&seen->anon_pages, 8, (char *)mm + OFFSET(mm_struct___atomic, rss_stat.count) + 8 * RSS_ANON);
-	else
-		seen->anon_pages = mm->rss_stat[RSS_ANON].count;
-	if ((int64_t)seen->anon_pages < 0)
-		seen->anon_pages = 0;
+	seen->anon_pages = rss_pages_of(number(mm), RSS_ANON);
+	seen->resident_pages = peak_rss_pages_of(number(mm));
+	seen->resident_pages += HUGETLB_PAGES(number(mm)) + rss_pages_of(number(mm), RSS_FILE);
 	seen->vm_pages = mm->total_vm;
 	seen->first_of_process = task == leader;
 }
@@ -135,6 +134,8 @@ FUNCTION int fill_row(struct event *row, uint64_t task, uint32_t step)
 	row->wchar += READ64(task, task_struct, ioac.wchar);
 	row->rss_pages = total_rss_pages_of(mm);
 	row->anon_pages = rss_pages_of(mm, RSS_ANON);
+	row->file_pages = rss_pages_of(mm, RSS_FILE);
+	RAISE(row->hugetlb_pages, HUGETLB_PAGES(mm));
 	RAISE(row->peak_rss_pages, peak_rss_pages_of(mm));
 	return 0;
 }
@@ -142,17 +143,14 @@ FUNCTION int fill_row(struct event *row, uint64_t task, uint32_t step)
 INLINE void visit_thread(struct task_struct *task, uint64_t pass, void *seq)
 {
 	union { /* one at a time: with the calls below, the stack has no room for all */
-		uint64_t address;
 		struct chain adopters;
 		struct sighting seen;
 		struct event row;
 	} room = {.row = {}};
 	struct watch *node = node_watch();
-	uint64_t address;
+	uint64_t address = number(task);
 	uint32_t step;
 
-	room.address = (uint64_t)task;
-	address = read_u64((uint64_t)&room.address); /* now a number, which a global function can take */
 	/* Only the adopter's pass, and only its processes: two CPUs that move one process at once would both count it. */
 	if (node && node->reader && is_reader(node->reader) && !(task->flags & TASK_IS_EXITING)) {
 		uint64_t founder = node->flags & WATCH_FAMILY ? founder_key_of(address, node->reader) : 0;

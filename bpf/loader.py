@@ -3,17 +3,43 @@
 import errno
 import functools
 import os
+import re
 import zlib
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any, Protocol
 
+from jobacct.bpf.closing import close_all
 from jobacct.bpf.libbpf import BpfError, check, ffi, library
 
-_OBJECT = os.path.join(os.path.dirname(__file__), "tracker.bpf.o")
 _KERNEL_TYPES = "/sys/kernel/btf/vmlinux"
 _TRACE_ITER = 28
 _TREE_HOOKS = ("free", "exit", "exec", "move", "fork")
-_OPTIONAL = {"mem": "mod_memcg_lruvec_state", "mem_fn": "__mod_memcg_lruvec_state", "peaks": "taskstats_exit"}
+# The programs that a kernel may lack the place for, each with its place.
+_TRACEPOINTS = {
+    "mem": "mod_memcg_lruvec_state",
+    "isolate": "mm_collapse_huge_page_isolate",
+    "collapse": "mm_collapse_huge_page",
+    "migrate": "sched_migrate_task",
+}
+_FUNCTIONS = {
+    "mem_fn": "__mod_memcg_lruvec_state",
+    "charge": "page_counter_try_charge",
+    "uncharge": "page_counter_uncharge",
+    "unmap": "tlb_gather_mmu",
+    "teardown": "tlb_gather_mmu_fullmm",
+    "advise": "do_madvise",
+    "thp": "do_huge_pmd_anonymous_page",
+    "hugetlb": "hugetlb_fault",
+    "peaks": "taskstats_exit",
+}
+_BATCH_POINTS = ("charge", "uncharge", "unmap", "teardown", "advise", "migrate")
+_CALLED = ("sweep", "copy", "tidy")
+_GROUPS = {
+    "batches": (*_BATCH_POINTS, "thp"),
+    "changes": ("mem", "mem_fn", "isolate", "collapse"),
+    "hugetlb": ("hugetlb",),
+}
 
 
 class Loader(Protocol):
@@ -23,79 +49,118 @@ class Loader(Protocol):
     def load(self) -> dict[str, int]:
         """Load and attach, and return close-on-exec descriptors that the caller owns, by "kind:name".
 
-        There must be "map:watches", "map:cgroups" and "map:rings", and a "link:..." for each hook. "link:living" is
-        the iterator, and "prog:memory" the memory program, not yet attached; either may be missing.
+        There must be "map:watches", "map:cgroups" and "map:rings", and a "link:..." for each hook. The rest may be
+        missing: "link:living" is the iterator, each "prog:GROUP.NAME" is for memory.py to attach, and each other
+        program for it to run.
         """
 
 
 @functools.cache
-def _compiled() -> tuple[bytes, int]:
+def _compiled(name: str) -> bytes:
     """Read once, so that a service goes on with its own programs when an upgrade replaces the file."""
-    with open(_OBJECT, "rb") as file:
-        return (code := file.read()), zlib.crc32(code)
+    with open(os.path.join(os.path.dirname(__file__), f"{name}.bpf.o"), "rb") as file:
+        return file.read()
+
+
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+
+
+def is_slow_link(name: str) -> bool:
+    """To detach from a function, unlike from a tracepoint, takes a tenth of a second."""
+    return name.startswith("link:") and re.split("[:.]", name)[-1] in _FUNCTIONS
+
+
+def has_hugetlb_pool() -> bool:
+    with open("/proc/meminfo", "rb") as file:
+        return re.search(rb"^Hugetlb: +[1-9]", file.read(), re.MULTILINE) is not None
+
+
+def _wanted() -> set[str]:
+    """Each program adds to the time of a load, so those that would serve nothing here are left out."""
+    wanted = {*_TRACEPOINTS, *_FUNCTIONS}
+    with open("/proc/self/cgroup", "rb") as file:
+        if re.search(rb"^\d+:[^:]*\bmemory\b", file.read(), re.MULTILINE):  # cgroup v1 has the controller
+            wanted -= {*_GROUPS["batches"], *(() if has_hugetlb_pool() else ["hugetlb"])}
+    return wanted - ({"peaks"} if _release() >= (6, 16) else set())
+
+
+def _choose(wanted: set[str], exists: Callable[[str], bool]) -> set[str]:
+    def found(*names: str) -> set[str]:
+        return {name for name in names if name in wanted and exists(name)}
+
+    chosen = found("hugetlb", "peaks")
+    if changes := found("mem") or found("mem_fn"):
+        chosen |= changes | found("isolate", "collapse")
+    if len(found(*_BATCH_POINTS)) == len(_BATCH_POINTS):
+        chosen |= {*_BATCH_POINTS, *_CALLED, *found("thp")}
+    return chosen
 
 
 class LibbpfLoader:
     def __init__(self) -> None:
         if not os.path.exists(_KERNEL_TYPES):
             raise BpfError(f"this kernel has no BTF ({_KERNEL_TYPES})", "use one built with CONFIG_DEBUG_INFO_BTF")
-        self._code, self._checksum = _compiled()
+        self._objects = [_compiled(name) for name in ("direct", "tracker")[_release() < (6, 2) :]]
 
     def build_name(self) -> str:
-        return f"libbpf-{self._checksum:08x}"
+        return f"libbpf-{zlib.crc32(self._objects[-1]):08x}"
 
     def load(self) -> dict[str, int]:
-        try:
-            return self._load(with_optional=True)
-        except BpfError:  # a kernel may have the functions and still refuse fentry
-            return self._load(with_optional=False)
+        """A kernel may have the functions and still refuse a helper, or fentry, so each try asks for less."""
+        wanted, plain = _wanted(), self._objects[-1]
+        lesser = wanted - set(_GROUPS["batches"])
+        tries = [(code, wanted) for code in self._objects] + [(plain, lesser), (plain, lesser - _FUNCTIONS.keys())]
+        for code, names in dict.fromkeys((code, frozenset(names)) for code, names in tries):
+            with suppress(BpfError):
+                return self._load(code, set(names))
+        return self._load(plain, set())
 
-    def _load(self, with_optional: bool) -> dict[str, int]:
+    def _load(self, code: bytes, wanted: set[str]) -> dict[str, int]:
         lib = library()
-        opened = lib.bpf_object__open_mem(self._code, len(self._code), ffi.NULL)
+        opened = lib.bpf_object__open_mem(code, len(code), ffi.NULL)
         if not opened:
-            check(-1, f"read {_OBJECT}")
+            check(-1, "read the BPF object")
         fds: dict[str, int] = {}
 
         def program(name: str) -> Any:
             return lib.bpf_object__find_program_by_name(opened, f"jobacct_{name}".encode())
 
+        def map_named(name: str) -> Any:
+            return lib.bpf_object__find_map_by_name(opened, name.encode())
+
         def exists(name: str) -> bool:
-            return bool(lib.bpf_program__set_attach_target(program(name), 0, _OPTIONAL[name].encode()) == 0)
+            place = (_TRACEPOINTS | _FUNCTIONS)[name]
+            return bool(lib.bpf_program__set_attach_target(program(name), 0, place.encode()) == 0)
 
         with ExitStack() as undo:
             undo.callback(close_all, fds)
             try:
-                chosen = []
-                if with_optional:
-                    chosen = ["mem"] if exists("mem") else [name for name in ("mem_fn", "peaks") if exists(name)]
-                for name in _OPTIONAL:
+                chosen = _choose(wanted, exists)
+                for name in (*_TRACEPOINTS, *_FUNCTIONS, *_CALLED):
                     lib.bpf_program__set_autoload(program(name), name in chosen)
+                for name in () if "sweep" in chosen else ("tallies", "tallies_pool", "sightings", "sightings_pool"):
+                    lib.bpf_map__set_max_entries(map_named(name), 1)
                 if lib.bpf_object__load(opened) < 0:
                     raise _refusal(ffi.errno)
-                for name in ("watches", "cgroups", "rings"):
-                    fds[f"map:{name}"] = os.dup(
-                        lib.bpf_map__fd(lib.bpf_object__find_map_by_name(opened, name.encode()))
-                    )
-                for name in (*_TREE_HOOKS, *chosen):
+                for name in ("watches", "cgroups", "rings", "layouts"):
+                    fds[f"map:{name}"] = os.dup(lib.bpf_map__fd(map_named(name)))
+                for name in _TREE_HOOKS:
+                    link = lib.bpf_raw_tracepoint_open(ffi.NULL, lib.bpf_program__fd(program(name)))
+                    fds[f"link:{name}"] = check(link, f"attach the {name} hook")
+                for name in sorted(chosen):
                     fd = lib.bpf_program__fd(program(name))
-                    if name.startswith("mem"):
-                        fds["prog:memory"] = os.dup(fd)
-                    else:
-                        fds[f"link:{name}"] = check(
-                            lib.bpf_raw_tracepoint_open(ffi.NULL, fd), f"attach the {name} hook"
-                        )
+                    if name != "peaks":
+                        group = next((f"{group}." for group, names in _GROUPS.items() if name in names), "")
+                        fds[f"prog:{group}{name}"] = os.dup(fd)
+                    elif (link := lib.bpf_raw_tracepoint_open(ffi.NULL, fd)) >= 0:
+                        fds["link:peaks"] = link
                 iterator = lib.bpf_link_create(lib.bpf_program__fd(program("living")), 0, _TRACE_ITER, ffi.NULL)
                 fds["link:living"] = check(iterator, "attach the task iterator")
             finally:
                 lib.bpf_object__close(opened)
             undo.pop_all()
         return fds
-
-
-def close_all(fds: dict[str, int]) -> None:
-    while fds:
-        os.close(fds.popitem()[1])
 
 
 def _refusal(number: int) -> BpfError:

@@ -20,12 +20,15 @@ struct process {
 	uint64_t wchar;
 	uint64_t peak_rss_pages;
 	uint64_t inherited_rss_pages; /* signal->maxrss says nothing of this process until it passes this */
+	uint32_t file_pages;          /* as it exited */
+	uint32_t hugetlb_pages;       /* the most */
 	uint64_t pass;                /* the iterator pass that last counted it */
 	int64_t running_threads;
 	int64_t unfreed_threads;
 	uint8_t threaded;
 	uint8_t execed;
 	uint8_t ended;
+	uint8_t at_own_peak; /* as it exited, so `file_pages` is of its peak too */
 	struct chain chain;
 };
 
@@ -86,10 +89,14 @@ FUNCTION int describe(struct event *event, struct process *process, uint64_t tas
 	event->rchar = process->rchar;
 	event->wchar = process->wchar;
 	event->peak_rss_pages = process->peak_rss_pages;
+	event->file_pages = process->file_pages;
+	event->hugetlb_pages = process->hugetlb_pages;
 	if (event->kind == EVENT_END) {
+		event->peak_ns = watch->peak_ns;
+		event->flags = process->at_own_peak ? EVENT_AT_OWN_PEAK : 0;
 		event->status = wait_status_of(task);
 		if ((event->status & 0x7f) == 9 && READ64(READ64(task, task_struct, signal), signal_struct, oom_mm))
-			event->flags = EVENT_OOM_VICTIM;
+			event->flags |= EVENT_OOM_VICTIM;
 	}
 	bpf_probe_read_kernel(event->comm, sizeof(event->comm), (void *)(leader + OFFSET(task_struct, comm)));
 	return 0;
@@ -124,6 +131,15 @@ FUNCTION int count_process(uint32_t handle, int change)
 		ADD(watch->untracked, 1);
 	ADD(watch->running, change);
 	RAISE(watch->most_running, FRESH(watch->running));
+	return 0;
+}
+
+FUNCTION int count_thread_start(uint32_t handle)
+{
+	struct watch *watch = watch_of(handle);
+
+	if (watch)
+		ADD(watch->threads, 1);
 	return 0;
 }
 
@@ -204,7 +220,7 @@ FUNCTION int enrol(uint64_t task, uint64_t parent, uint64_t founder)
 	struct chain chain = {};
 	int created = 0, error;
 
-	extend_chain(&chain, cgroup_of(task), 0, 0);
+	extend_chain(&chain, cgroup_of(task), WATCH_MEMORY_ONLY, 0);
 	inherit(&chain, process ? task : parent, WATCH_FAMILY);
 	found_family(&chain, founder);
 	if (!process) {
@@ -223,7 +239,11 @@ FUNCTION int enrol(uint64_t task, uint64_t parent, uint64_t founder)
 		return 0;
 	}
 	if (!error) {
-		process->threaded |= task != leader_of(task);
+		if (task != leader_of(task)) {
+			process->threaded = 1;
+			EACH_HANDLE(i, &chain)
+				count_thread_start(chain.handle[i]);
+		}
 		ADD(process->running_threads, 1);
 		ADD(process->unfreed_threads, 1);
 	}
@@ -242,11 +262,16 @@ FUNCTION int raise_vm_peak(uint32_t handle, uint64_t pages)
 /* Take the peaks of the task's address space, if it still has one. */
 FUNCTION int note_peaks(struct process *process, uint64_t task)
 {
-	uint64_t mm = READ64(task, task_struct, mm), vm_pages = READ64(mm, mm_struct, total_vm);
+	uint64_t mm = READ64(task, task_struct, mm), vm_pages = READ64(mm, mm_struct, total_vm), rss_pages;
 
 	if (!process || !mm)
 		return 0;
-	RAISE(process->peak_rss_pages, peak_rss_pages_of(mm));
+	rss_pages = total_rss_pages_of(mm);
+	RAISE(process->peak_rss_pages, READ64(mm, mm_struct, hiwater_rss));
+	RAISE(process->peak_rss_pages, rss_pages);
+	process->at_own_peak = rss_pages + (rss_pages >> 4) >= process->peak_rss_pages;
+	RAISE(process->hugetlb_pages, HUGETLB_PAGES(mm));
+	process->file_pages = rss_pages_of(mm, RSS_FILE);
 	RAISE(vm_pages, READ64(mm, mm_struct, hiwater_vm));
 	EACH_HANDLE(i, &process->chain)
 		raise_vm_peak(process->chain.handle[i], vm_pages);
@@ -285,7 +310,7 @@ FUNCTION int stranger_exits(uint64_t task)
 	struct chain chain = {};
 	struct counters counters;
 
-	extend_chain(&chain, cgroup_of(task), 0, 0);
+	extend_chain(&chain, cgroup_of(task), WATCH_MEMORY_ONLY, 0);
 	if (!chain.length)
 		return 0;
 	read_counters(task, &counters);

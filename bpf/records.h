@@ -6,20 +6,22 @@
 #define CHAIN_LENGTH 8        /* a power of two: the most watches that one process counts towards */
 #define ARGV_BYTES 1024
 #define BUSY_CPUS 4           /* a power of two */
-#define MEMORY_BATCH_PAGES 16
+#define CHARGE_BATCH_PAGES 64 /* the kernel's MEMCG_CHARGE_BATCH */
 #define FOUNDER_KEY 0x4000000000000000 /* plus a pid, in place of a cgroup's id: the first process of a family */
 
 enum watch_flag {
 	WATCH_EVENTS = 1,    /* has a ring buffer */
-	WATCH_MEMORY = 2,
+	WATCH_CHANGES = 2,   /* its memory is followed by changes.h */
 	WATCH_OWN_MEMCG = 4, /* the memory controller is on for this cgroup */
 	WATCH_LIST = 8,      /* the iterator writes a row for each process */
 	WATCH_ADOPT = 16,    /* the iterator enrols what it finds here */
-	WATCH_FAMILY = 32    /* has no cgroup, and is inherited at fork. Slot 0: the node has had such a watch */
+	WATCH_FAMILY = 32,   /* has no cgroup, and is inherited at fork. Slot 0: the node has had such a watch */
+	WATCH_BATCHES = 64,  /* its memory is followed by batches.h */
+	WATCH_MEMORY_ONLY = 128
 };
 
 enum event_kind { EVENT_START = 1, EVENT_EXEC, EVENT_END, EVENT_FREED, EVENT_LEFT, EVENT_ALARM, EVENT_ROW };
-enum event_flag { EVENT_OOM_VICTIM = 1, EVENT_ARGV_TRUNCATED = 2 };
+enum event_flag { EVENT_OOM_VICTIM = 1, EVENT_ARGV_TRUNCATED = 2, EVENT_AT_OWN_PEAK = 4 };
 
 struct counters {
 	uint64_t rchar;
@@ -38,6 +40,7 @@ struct living {
 	struct counters counters;
 	uint64_t anon_pages;
 	uint64_t vm_pages;
+	uint64_t resident_pages; /* the sum of the processes' peaks and hugetlb pages, and again of their mapped files */
 	uint64_t reader_task; /* the reader's task_struct, once it has been recognised */
 	uint32_t processes;
 	uint32_t busy_threads;
@@ -59,17 +62,31 @@ struct watch {
 	int64_t anon_bias;
 	int64_t shmem_bias;
 	uint64_t cgroup_id;
-	uint64_t highest_slot; /* slot 0 only */
+	uint64_t prover; /* slot 0 only: the thread, named as a reader is, whose memory it follows by the method in its flags */
 
 	/* Written on the page-fault path, so on a cache line of their own. */
 	int64_t anon_pages;
 	int64_t shmem_pages;
+	int64_t lazy_pages;
 	int64_t peak_pages;
 	int64_t interval_peak_pages;
+	int64_t gross_peak_pages; /* with the lazily freed */
+	int64_t dated_pages;      /* the level, within 1% of the peak, that the next two are of */
+	uint64_t peak_ns;
+
+	int64_t peak_shmem_pages;
+	int64_t largest_unseen_pages;
+	uint64_t charged_peak_pages; /* these two: the memcg's own, as of the last sweep */
+	uint64_t swap_peak_pages;
 	uint64_t alarm_sent;
-	uint64_t crowded; /* some chain had no room for it */
+	uint64_t crowded; /* some chain or map had no room for it */
 	uint64_t woken;   /* since Python last drained the ring buffer and cleared this */
-	uint64_t unused;
+	uint64_t threads; /* ever started, beside the first of each process */
+
+	uint32_t highest_slot; /* these four: slot 0 only, and written by Python */
+	int gathered_pages;     /* how many a CPU may gather before it passes them on */
+	uint32_t tried;         /* WATCH_CHANGES and WATCH_BATCHES */
+	uint32_t proven;
 
 	uint64_t started;
 	int64_t running;
@@ -80,6 +97,16 @@ struct watch {
 	uint64_t vm_peak_pages;
 	struct counters ended;
 	struct living living;
+	uint64_t padding[6]; /* to whole cache lines */
+};
+
+/* Where a memcg's counters for one CPU keep what batches.h reads, in bytes. Kernels differ, so Python finds out. */
+struct layout {
+	uint32_t anon_at;
+	uint32_t shmem_at;
+	uint32_t lazy_at;
+	uint32_t events_at;
+	int64_t copy[254];
 };
 
 struct watchers {
@@ -102,8 +129,15 @@ struct event {
 	uint64_t rchar;
 	uint64_t wchar;
 	uint64_t peak_rss_pages;
-	uint32_t rss_pages;
-	uint32_t anon_pages;
+	uint32_t file_pages;
+	uint32_t hugetlb_pages;
+	union {
+		uint64_t peak_ns; /* END: when the step's memory peak was */
+		struct {
+			uint32_t rss_pages;
+			uint32_t anon_pages;
+		};
+	};
 };
 
 struct exec_event {

@@ -92,8 +92,9 @@ class Registry:
             return {}
         return {name: int(number) for name, _, number in pairs}
 
-    def publish(self, fds: dict[str, int]) -> None:
-        line = " ".join([_boot_id(), *(f"{name}={object_id(fd)}" for name, fd in fds.items())])
+    def publish(self, fds: dict[str, int], others: dict[str, int]) -> None:
+        ids = others | {name: object_id(fd) for name, fd in fds.items()}
+        line = " ".join([_boot_id(), *(f"{name}={number}" for name, number in ids.items())])
         os.pwrite(self._fd, f"{line}\n".encode(), 0)
 
 

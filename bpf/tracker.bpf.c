@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Where libbpf attaches the logic. loader.py chooses among the last three. */
+/* Where libbpf attaches the logic. loader.py chooses among those after the iterator. */
 
 #include "core_shim.h"
 #include "records.h"
@@ -10,12 +10,15 @@
 #include "offspring.h"
 
 #include "living.h"
-#include "memory.h"
+
+#include "level.h"
+
+#include "batches.h"
+#include "changes.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
-/* A hook's argument as a plain number, which the verifier no longer knows for a pointer. */
-#define ARGUMENT(index) read_u64((uint64_t)&context[index])
+#define ARGUMENT(index) number((void *)context[index])
 
 /* Not sched_process_fork, which io_uring's workers skip. */
 SEC("tp_btf/task_newtask") int jobacct_fork(uint64_t *context)
@@ -63,14 +66,98 @@ SEC("iter/task") int jobacct_living(struct bpf_iter__task *context)
 
 SEC("tp_btf/mod_memcg_lruvec_state") int jobacct_mem(uint64_t *context)
 {
-	memory_changes(context[0], 0, context[1], context[2]);
+	memory_changes(ARGUMENT(0), 0, context[1], context[2]);
 	return 0;
 }
 
 /* For kernels without that tracepoint. */
 SEC("fentry/__mod_memcg_lruvec_state") int jobacct_mem_fn(uint64_t *context)
 {
-	memory_changes(context[0], 1, context[1], context[2]);
+	memory_changes(ARGUMENT(0), 1, context[1], context[2]);
+	return 0;
+}
+
+SEC("tp_btf/mm_collapse_huge_page_isolate") int jobacct_isolate(uint64_t *context)
+{
+	collapse_begins(context[1]);
+	return 0;
+}
+
+SEC("tp_btf/mm_collapse_huge_page") int jobacct_collapse(uint64_t *context)
+{
+	collapse_ends(ARGUMENT(0), context[1]);
+	return 0;
+}
+
+SEC("fentry/page_counter_try_charge") int jobacct_charge(uint64_t *context)
+{
+	pages_are_charged(ARGUMENT(0));
+	return 0;
+}
+
+SEC("fentry/page_counter_uncharge") int jobacct_uncharge(uint64_t *context)
+{
+	pages_are_uncharged(ARGUMENT(0), context[1]);
+	return 0;
+}
+
+SEC("fentry/tlb_gather_mmu") int jobacct_unmap(uint64_t *context)
+{
+	look_at_own(LOOK_UNSEEN);
+	return 0;
+}
+
+SEC("fentry/tlb_gather_mmu_fullmm") int jobacct_teardown(uint64_t *context)
+{
+	look_at_own(LOOK_UNSEEN | LOOK_UNDATED);
+	return 0;
+}
+
+/* MADV_FREE uncharges nothing, and nor does MADV_DONTNEED on a part of a huge page. */
+SEC("fexit/do_madvise") int jobacct_advise(uint64_t *context)
+{
+	look_at_own(0);
+	return 0;
+}
+
+/* A huge page is charged before it is counted, and is too large to wait for the next look. */
+SEC("fexit/do_huge_pmd_anonymous_page") int jobacct_thp(uint64_t *context)
+{
+	look_at_own(0);
+	return 0;
+}
+
+SEC("tp_btf/sched_migrate_task") int jobacct_migrate(uint64_t *context)
+{
+	task_migrates(ARGUMENT(0));
+	return 0;
+}
+
+/* These three are attached to nothing: Python runs them. */
+SEC("raw_tp") int jobacct_sweep(uint64_t *context)
+{
+	sweep(context[0], context[1]);
+	return 0;
+}
+
+SEC("raw_tp") int jobacct_copy(uint64_t *context)
+{
+	copy_counters();
+	return 0;
+}
+
+SEC("raw_tp") int jobacct_tidy(uint64_t *context)
+{
+	tidy();
+	return 0;
+}
+
+/* A process's count of hugetlb pages has no high-water mark. */
+SEC("fexit/hugetlb_fault") int jobacct_hugetlb(uint64_t *context)
+{
+	uint64_t task = bpf_get_current_task();
+
+	note_peaks(process_of(task), task);
 	return 0;
 }
 

@@ -19,6 +19,9 @@ class MemoryStat(NamedTuple):
     shmem: int | None
     file: int | None  # includes shmem
     pgmajfault: int | None
+    inactive_anon: int | None
+    active_anon: int | None
+    unevictable: int | None
 
 
 class MemoryEvents(NamedTuple):

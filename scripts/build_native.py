@@ -1,4 +1,4 @@
-"""Builds what is not Python: the BPF object, the cffi module and two programs. Run it to build in place."""
+"""Builds what is not Python: the BPF objects, the cffi module and two programs. Run it to build in place."""
 
 import importlib.util
 import os
@@ -44,6 +44,7 @@ def build(package: Path) -> None:
     # Version 2 of the instruction set has no fetching atomics, which kernels before 5.12 (5.18 on arm64) refuse.
     flags = ["-c", "-g", "-mcpu=v2", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables"]
     _compile([*for_bpf, *flags], "bpf/tracker.bpf.c", package / "bpf/tracker.bpf.o")
+    _compile([*for_bpf, *flags, "-DDIRECT_READS"], "bpf/tracker.bpf.c", package / "bpf/direct.bpf.o")
     _compile(for_host, "collector/host/start_task.c", package / "collector/host/start-task")
 
     # Out of line, because parsing the declarations at run time would add 55 ms to every launch.

@@ -26,7 +26,7 @@ def start(arguments: Sequence[str]) -> None:
 
         def load() -> None:
             with contextlib.suppress(Exception):
-                _held.callback(Hooks(LibbpfLoader(), memory=False).abandon)
+                _held.callback(Hooks(LibbpfLoader()).abandon)
 
         sys.setswitchinterval(0.0001)  # it needs the interpreter for an instant between long calls
         _thread = threading.Thread(target=load, name="jobacct-preload", daemon=True)

@@ -17,6 +17,7 @@ from jobacct.collector.core.observer import Observer
 from jobacct.collector.core.record import Process, StepRecord
 from jobacct.collector.host import procfs
 from jobacct.collector.host.procfs import Stat
+from jobacct.collector.host.shares import shares_of
 
 _MOST_REMEMBERED = 200_000
 
@@ -73,8 +74,8 @@ class PollingWitness(Observer):
                 sums[key] = sums.get(key, 0) + value
         rss_bytes = int(sums.get("memory.peak_bytes", 0))
         if rss_bytes > self.figures.get("memory.peak_bytes", 0):
-            held = procfs.anon_and_shmem_bytes(stat.pid for stat in family)
-            self.peak = PeakPoll(rss_bytes, file_bytes, sum(held) if held else None)
+            held = shares_of(stat.pid for stat in family)
+            self.peak = PeakPoll(rss_bytes, file_bytes, held.held if held else None)
         for key, total in sums.items():
             self.figures[key] = max(self.figures.get(key, 0), total)
 

@@ -16,6 +16,9 @@ class Observer:
     def started(self, record: StepRecord) -> None:
         """The container exists, and no task has run yet."""
 
+    def looked(self, record: StepRecord, peak_bytes: float | None) -> None:
+        """A reading for the series, with the memory peak since the last. One comes before each sample, and the end."""
+
     def sampled(self, record: StepRecord) -> None:
         """A periodic sample was taken."""
 

@@ -34,8 +34,14 @@ class Series:
         self._stride = 1
         self._room = 0  # samples that the last point has yet to absorb
 
-    def add(self, record: StepRecord) -> None:
+    def add(self, record: StepRecord, peak_bytes: float | None = None) -> None:
+        """The record's own interval peak serves if none is given, and no point has its time already."""
         point = _point(record)
+        if peak_bytes is not None:
+            point = point._replace(peak_bytes=peak_bytes)
+        elif self.points and self.points[-1].time_s == point.time_s:
+            self.points[-1] = point._replace(peak_bytes=_larger(self.points[-1].peak_bytes, point.memory_bytes))
+            return
         while self.points and self.points[-1].time_s > point.time_s:  # an end that was learnt late is dated back
             point, self._room = _join(self.points.pop(), point), 0
         if self._room:

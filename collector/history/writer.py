@@ -76,6 +76,9 @@ class HistoryWriter(Observer):
         if self._sender:
             self._sender.enqueue(record)
 
+    def looked(self, record: StepRecord, peak_bytes: float | None) -> None:
+        self._series.add(record, peak_bytes)
+
     def sampled(self, record: StepRecord) -> None:
         self._series.add(record)
         self._unwritten = record

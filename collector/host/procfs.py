@@ -3,7 +3,6 @@
 import functools
 import os
 import signal
-from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -179,22 +178,6 @@ def is_in_parents_memory(stat: Stat) -> bool:
     return all(
         min(a, b) <= n <= max(a, b) for a, n, b in (map(int, row) for row in zip(before, own, after, strict=True))
     )
-
-
-def anon_and_shmem_bytes(pids: Iterable[int]) -> tuple[int, int] | None:
-    """Each page once, by proportional shares; None if no process could be read. It walks page tables, so it is slow."""
-    rows = []
-    for stat in filter(None, map(status, pids)):
-        if is_in_parents_memory(stat):
-            continue
-        tid = living_thread(stat)
-        if (shares := read(tid, "smaps_rollup")) is not None:
-            row = sizes(shares, b"Pss_Anon", b"Pss_Shmem")
-        else:  # RSS stands in for a process that is closed to us
-            row = sizes(read(tid, "status"), b"RssAnon", b"RssShmem")
-        if row:
-            rows.append(row)
-    return (sum(anon for anon, _ in rows), sum(shmem for _, shmem in rows)) if rows else None
 
 
 def node_shmem_bytes() -> int | None:

@@ -29,9 +29,9 @@ _CONTROLLERS = {
     "pids": ("pids.max", "the kernel enforces --pids", "--pids is refused"),
 }
 _PEAKS = {
-    "exact": "exact: every change in the step's own memory cgroup",
+    "exact": "exact: the kernel's counters of the step's own memory cgroup",
     "attributed": "attributed: every change that the step's processes make, but not pages that others free",
-    "sampled": "sampled: a spike between two samples is missed",
+    "sampled": "sampled: a spike that several processes make between two samples is missed",
 }
 
 
@@ -85,7 +85,7 @@ def _trackers(cgroup: Cgroup | None, settings: Settings) -> Iterator[Check]:
     for name in TRACKERS:
         step = Scope(cgroup)
         try:
-            tracker = open_named(name, Setup(step, ProcessTable(lambda batch: None), settings, 1 << 16))
+            tracker = open_named(name, Setup(step, ProcessTable(step, lambda batch: None), settings, 1 << 16))
         except UnavailableError as error:
             yield Check(f"tracker {name}", False, error.cause, error.fix)
             continue

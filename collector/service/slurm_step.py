@@ -46,7 +46,8 @@ def check_tracker(settings: Settings) -> None:
     """Try a forced one on our own cgroup, or the service would start and then fail at every step."""
     if settings.tracker != "auto" and (folder := find_hierarchy().folder_of()):
         with contextlib.closing(Cgroup(folder)) as cgroup:
-            open_tracker(Setup(Scope(cgroup), ProcessTable(lambda _: None), settings, _RING_BYTES))[0].close()
+            step = Scope(cgroup)
+            open_tracker(Setup(step, ProcessTable(step, lambda _: None), settings, _RING_BYTES))[0].close()
 
 
 @dataclass
@@ -302,6 +303,8 @@ class SlurmStep:
             ticked=True,
             ring_bytes=_RING_BYTES,
             borrowed=site.path,
+            job_folder=site.job_folder,
+            spans_job=site.step in ("batch", "extern"),
             identity=facts.identity,
             earlier=earlier,
             sender=self._context.sender,

@@ -5,20 +5,23 @@ from collections.abc import Iterable
 
 from jobacct.cgroup import readers
 from jobacct.cgroup.group import Cgroup
+from jobacct.cgroup.readers import MemoryStat
 from jobacct.collector.core.figures import COUNTERS, PEAKS, Figures, lower_bounds, merged_by
 from jobacct.collector.core.record import StepRecord, Usage
-from jobacct.collector.host import procfs
+from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.folders import sysfs
+from jobacct.collector.step.memory_account import Known, MemoryAccount
 from jobacct.collector.trackers.base import ScopeReading, has_memcg
-from jobacct.collector.trackers.table import Scope
+from jobacct.collector.trackers.table import ProcessTable, Scope
 
 _NEVER_FALL = ("cpu.total_s", "io.read_bytes", "io.write_bytes", "memory.major_faults")
 _CPU_TIMES = ["cpu.user_s", "cpu.system_s", "cpu.total_s"]
+_MEMORY_LEVELS = ("memory.current_bytes", "memory.shared_bytes")  # `MemoryAccount` knows better
 _LEVELS = frozenset(merged_by("latest"))
 _TRACKERS_COUNTERS = [key for key in COUNTERS if key.startswith(("io.", "processes.count"))]
 
 
-def cgroup_figures(cgroup: Cgroup, with_pressure: bool) -> Figures:
+def cgroup_figures(cgroup: Cgroup, with_pressure: bool, memory: MemoryStat | None = None) -> Figures:
     """Empty if the cgroup has gone."""
     cpu = readers.read_cpu_stat(cgroup)
     if cpu.usage_usec is None:
@@ -33,7 +36,7 @@ def cgroup_figures(cgroup: Cgroup, with_pressure: bool) -> Figures:
     counts: dict[str, float | None] = {key: None if usec is None else usec / 1e6 for key, usec in times.items()}
     if io := readers.read_io_stat(cgroup):
         counts["io.block_read_bytes"], counts["io.block_write_bytes"] = io
-    memory = readers.read_memory_stat(cgroup)
+    memory = memory or readers.read_memory_stat(cgroup)
     if memory.anon is not None:
         counts["memory.cache_bytes"] = None if memory.file is None else max(memory.file - (memory.shmem or 0), 0)
         counts["memory.major_faults"] = memory.pgmajfault
@@ -45,6 +48,7 @@ def cgroup_figures(cgroup: Cgroup, with_pressure: bool) -> Figures:
     figures: Figures = {key: (value, "exact") for key, value in counts.items() if value is not None}
     if memory.anon is not None:
         figures["memory.current_bytes"] = memory.anon + (memory.shmem or 0), "sampled"
+        figures["memory.shared_bytes"] = memory.shmem or 0, "sampled"
     return figures
 
 
@@ -58,6 +62,7 @@ class Account:
         self.has_past = False  # some of its processes ran elsewhere first, so their CPU times are not all its own
         self.gap = False  # the tracker did not see all of its life, so the tracker's figures are lower bounds
         self.baseline: dict[str, float] = {}  # what its processes had used before they came
+        self.memory = MemoryAccount(scope)
         self._had_memcg = has_memcg(scope.cgroup)
         self._weighted_khz = self._weighed_s = 0.0
 
@@ -71,51 +76,39 @@ class Account:
         for key, (value, _) in lower_bounds(earlier, PEAKS).items():
             self.figures[key] = max(value, self.value(key)), "sampled"
 
-    def update(self, reading: ScopeReading) -> None:
+    def update(self, reading: ScopeReading, table: ProcessTable, known: Known) -> None:
         earlier, figures, cgroup = self.figures, dict(reading.figures), self.scope.cgroup
         for key, used in self.baseline.items():
             if key in figures:
                 figures[key] = max(figures[key][0] - used, 0), figures[key][1]
         if self.gap:  # a lower bound of 0 says nothing
             figures = {key: (value, "sampled") for key, (value, _) in figures.items() if value or key in _LEVELS}
-        if cgroup:
-            self._overlay(figures, cgroup)
+        stat = readers.read_memory_stat(cgroup) if cgroup else None
+        if not cgroup or self._overlay(figures, cgroup, stat):
+            stat = stat if stat and stat.anon is not None else None
+            blind = bool(cgroup) and (self.adopted or (self._had_memcg and not stat))
+            self.memory.update(figures, earlier, stat, blind, table, known)
         self._weigh_frequency(figures, reading.busy_cpus)
         for key in _NEVER_FALL:
             if key in earlier and key in figures and figures[key][0] < earlier[key][0]:
                 figures[key] = earlier[key][0], figures[key][1]
         for peak, level in PEAKS.items():
-            seen = [
-                known[key][0] for known, key in ((figures, peak), (figures, level), (earlier, peak)) if key in known
-            ]
+            seen = [some[key][0] for some, key in ((figures, peak), (figures, level), (earlier, peak)) if key in some]
             if peak in figures:
                 figures[peak] = max(seen), figures[peak][1]
             elif any(seen) or (seen and level == "memory.swap_bytes"):  # a level seen only at 0 was simply missed
                 figures[peak] = max(seen), "sampled"
-        if "memory.current_bytes" in figures:
-            figures.setdefault("memory.interval_peak_bytes", figures["memory.current_bytes"])
+        self.memory.conclude(figures, earlier, table.since_start_s(now_s()))
         self.figures = figures
 
-    def _overlay(self, figures: Figures, cgroup: Cgroup) -> None:
-        own = cgroup_figures(cgroup, with_pressure=self.scope.rank is None)
+    def _overlay(self, figures: Figures, cgroup: Cgroup, stat: MemoryStat | None) -> bool:
+        """False if the cgroup has gone."""
+        own = cgroup_figures(cgroup, self.scope.rank is None, stat)
         if not own:
             self.vanished = True
             figures |= {key: (value, "sampled") for key, (value, _) in self.figures.items() if key not in figures}
-            return
-        sampled = own.pop("memory.current_bytes", None)
-        figures |= own
-        followed = figures.get("memory.current_bytes", (0, "sampled"))[1] != "sampled"
-        blind_spot = self.adopted or (self._had_memcg and sampled is None)
-        if sampled and not followed:
-            figures["memory.current_bytes"] = sampled
-        if blind_spot or "memory.current_bytes" not in figures:
-            if held := procfs.anon_and_shmem_bytes(cgroup.pids()):
-                figures["memory.current_bytes"] = (
-                    max(sum(held), figures.get("memory.current_bytes", (0,))[0]),
-                    "sampled",
-                )
-            if "memory.peak_bytes" in figures:
-                figures["memory.peak_bytes"] = figures["memory.peak_bytes"][0], "sampled"
+        figures |= {key: figure for key, figure in own.items() if key not in _MEMORY_LEVELS}
+        return bool(own)
 
     def _weigh_frequency(self, figures: Figures, cpus: Iterable[int]) -> None:
         spent_s = figures.get("cpu.total_s", (0,))[0] - self.value("cpu.total_s")

@@ -9,7 +9,7 @@ from jobacct.collector.host.clock import now_s
 from jobacct.collector.step.control_server import ControlServer
 from jobacct.collector.step.enforcer import Enforcer
 from jobacct.collector.step.measurement import Measurement
-from jobacct.collector.step.schedule import Backoff, Timer
+from jobacct.collector.step.schedule import Backoff, IdleWatch, Timer
 from jobacct.collector.step.tasks import Tasks
 
 _AFTER_A_FAULT_S = 0.5
@@ -20,11 +20,16 @@ class Duties:
     """Each returns when it is next due, or None if only an event can make it so."""
 
     def __init__(
-        self, step: Measurement, enforcer: Enforcer, tasks: Tasks, sampled: Callable[[StepRecord], None]
+        self,
+        step: Measurement,
+        enforcer: Enforcer,
+        tasks: Tasks,
+        idle: IdleWatch,
+        sampled: Callable[[StepRecord], None],
     ) -> None:
         self.timer = Timer()
         self._step, self._enforcer, self._tasks, self._sampled = step, enforcer, tasks, sampled
-        self._backoff = Backoff(step.tracker.polls)
+        self._idle, self._backoff = idle, Backoff(step.tracker.polls)
 
     def take_turn(self, ready: Collection[int], server: ControlServer | None) -> tuple[list[int], float | None]:
         """Returns the descriptors to wait on, and the first deadline."""
@@ -67,9 +72,17 @@ class Duties:
 
     def _look(self) -> float | None:
         step = self._step
-        wait_s = None if step.suspended else self._backoff.wait_s(step.elapsed_s(), self.timer.interval_s)
+        interval_s = step.plan.settings.freq.task if step.plan.ticked else self.timer.interval_s
+        wait_s = None if step.suspended else self._backoff.wait_s(step.elapsed_s(), interval_s)
         if wait_s == 0:
-            before_s = time.thread_time()
-            step.read()
-            self._backoff.looked(step.elapsed_s(), time.thread_time() - before_s)
+            before_s, idle = time.thread_time(), step.plan.ticked and not self._idle.has_run_since_reading()
+            if not idle:
+                self.end_idle_stretch()
+                self._idle.before_reading()
+            self._sampled(step.look(afresh=not idle))
+            self._backoff.looked(step.elapsed_s(), time.thread_time() - before_s, idle)
         return wait_s and now_s() + wait_s
+
+    def end_idle_stretch(self) -> None:
+        if still := self._idle.end_stretch(self._step.elapsed_s(), self._step.suspended_s()):
+            self._step.observers.tell(lambda observer: observer.sampled(still))

@@ -9,15 +9,17 @@ from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.figures import COUNTERS, PEAKS, fill, lower_bounds, sources_of
 from jobacct.collector.core.identity import identify
 from jobacct.collector.core.meter import Meter
-from jobacct.collector.core.record import Container, Exit, Limits, Oom, Quality, State, StepRecord, Usage
+from jobacct.collector.core.record import Container, Exit, Limits, Oom, Process, Quality, State, StepRecord, Usage
 from jobacct.collector.energy.step import StepMeter
 from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.users import user_name
 from jobacct.collector.step.account import Account, Task
+from jobacct.collector.step.memory_account import Known
 from jobacct.collector.step.observers import Observers
 from jobacct.collector.step.plan import Plan
 from jobacct.collector.step.step_cgroups import StepCgroups
+from jobacct.collector.step.step_memory import StepMemory
 from jobacct.collector.trackers.base import Setup, has_memcg
 from jobacct.collector.trackers.choice import open_tracker
 from jobacct.collector.trackers.table import ProcessTable, Scope
@@ -65,8 +67,12 @@ class Measurement:
         self.observers = Observers(plan.observers, self.note)
         self.account = Account(Scope(cgroups.cgroup))
         self._meters: list[Meter] = [StepMeter(plan.settings)]
-        self.table = ProcessTable(lambda batch: self.observers.tell(lambda o: o.processes_ended(batch)), plan.keep_argv)
-        setup = Setup(self.account.scope, self.table, plan.settings, plan.ring_bytes, family=plan.served)
+        self.table = ProcessTable(self.account.scope, self._tell_of_ended, plan.keep_argv)
+        job = cgroups.open_job(plan.job_folder)
+        self._memory = StepMemory(self.table, job, has_memcg(cgroups.cgroup))
+        setup = Setup(
+            self.account.scope, self.table, plan.settings, plan.ring_bytes, plan.served, job if plan.spans_job else None
+        )
         try:
             self.tracker, self._tracker_reason = open_tracker(setup)
         except UnavailableError as error:
@@ -80,6 +86,9 @@ class Measurement:
             self.note(self.tracker.blind_spot, incomplete=True)
         if self.tracker.remark:
             self.note(self.tracker.remark)
+
+    def _tell_of_ended(self, processes: list[Process]) -> None:
+        self.observers.tell(lambda observer: observer.processes_ended(processes))
 
     def note(self, text: str, incomplete: bool = False) -> None:
         self.complete &= not incomplete
@@ -187,10 +196,11 @@ class Measurement:
         return more
 
     def read(self, new_interval: bool = False) -> None:
-        readings = self.tracker.read(new_interval)
+        readings, known = self.tracker.read(new_interval), Known()
         for account in (self.account, *self.tasks):
             if not account.retired:
-                account.update(readings[account.scope])
+                account.update(readings[account.scope], self.table, known)
+        self._memory.update(self.account.figures, self.tracker)
         self.table.flush(now_s())
         if (peak := self.account.value("memory.peak_bytes")) > 1.01 * self._written_peak and not self.plan.ticked:
             self._write_down(peak=peak)  # far cheaper than a checkpoint, and the one figure that a cgroup forgets
@@ -204,12 +214,23 @@ class Measurement:
         if tasks := [task for task in tasks if not task.retired]:
             readings = self.tracker.read_tasks([task.scope for task in tasks])
             for task in tasks:
-                task.update(readings[task.scope])
+                task.update(readings[task.scope], self.table, {})
 
     def sample(self) -> StepRecord:
-        self.read(new_interval=True)
-        record, self._sampled_s = self.record(), now_s()
+        record, self._sampled_s = self.look(), now_s()
+        for account in (self.account, *self.tasks):
+            account.memory.start_interval(of_samples=True)
         self.observers.tell(lambda observer: observer.sampled(record))
+        return record
+
+    def look(self, afresh: bool = True) -> StepRecord:
+        """Add a point to the series. For a step that has not run, the last reading will do."""
+        if afresh:
+            self.read(new_interval=True)
+        record = self.record()
+        peak = self.account.figures.get("memory.point_peak_bytes" if afresh else "memory.current_bytes", (None,))[0]
+        self.account.memory.start_interval(of_samples=False)
+        self.observers.tell(lambda observer: observer.looked(record, peak))
         return record
 
     def record(self) -> StepRecord:
@@ -225,6 +246,7 @@ class Measurement:
         record.tasks = sorted((self.usage(task) for task in self.tasks), key=lambda usage: usage.task_id)
         record.commands = self.table.costliest(_COMMANDS_KEPT)
         fill(record, self.account.figures)
+        record.memory.peak_processes = self._memory.holders(self.account.figures)
         sources = sources_of(self.account.figures)
         if self.collector_kills is not None:
             record.memory.oom_kills = (record.memory.oom_kills or 0) + self.collector_kills
@@ -275,7 +297,7 @@ class Measurement:
         self.tracker.finish()
         if self.table.living:
             self.tracker.living()
-        self.read()
+        self.look()
         self._bound_the_peak()
         cpu = self.account.figures.get("cpu.total_s")
         if cpu and self.cgroups.own and self.table.count == 1 and not self.tracker.lost_events:
@@ -285,9 +307,9 @@ class Measurement:
             self.note(f"{left} processes left the step's cgroup; what they used afterwards is not counted", True)
 
     def _bound_the_peak(self) -> None:
-        """A polled peak is a lower bound. The peak of a cgroup around the step is an upper one."""
+        """A sampled peak is a lower bound. The peak of a cgroup around the step is an upper one."""
         peak, source = self.account.figures.get("memory.peak_bytes", (0, "sampled"))
-        is_enclosed = (self.cgroups.own or self.launched) and not self.account.adopted
+        is_enclosed = (self.cgroups.cgroup or self.launched) and not self.account.adopted
         if source == "sampled" and is_enclosed and (bound := self.cgroups.enclosing_peak()):
             self.account.figures["memory.peak_bound_bytes"] = max(bound, peak), "attributed"
 

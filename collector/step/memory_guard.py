@@ -9,6 +9,7 @@ from jobacct.cgroup.group import Cgroup
 from jobacct.collector.core.allocation import slurm_level
 from jobacct.collector.core.record import Oom, OomProcess
 from jobacct.collector.host import procfs
+from jobacct.collector.host.shares import shares_of
 from jobacct.collector.step.measurement import Measurement
 from jobacct.collector.trackers.base import Living, has_memcg
 from jobacct.collector.trackers.table import Node
@@ -77,6 +78,7 @@ class MemoryGuard:
         if self._dying and not procfs.is_running(*self._dying):
             self._dying = None
         unseen = step.account.adopted or step.account.figures.get("memory.peak_bytes", (0, ""))[1] == "sampled"
+        unseen |= step.account.value("memory.peak_bound_bytes") > (self._ours or 0)  # as by reusing lazily freed pages
         polled = self._ours if unseen or not self._woken else None
         polling = polled or step.limits.vsize_bytes
         if polling and now >= self._next_poll_s:
@@ -105,12 +107,12 @@ class MemoryGuard:
             self._kill("vsize", vsize, step.tracker.living(), whole_step=True)
 
     def _borne_out(self, mem: int, living: list[Living]) -> bool:
-        """A second look: a sum of shares is too high if sharers exit while it is taken, and PSS has page cache."""
+        """A second look: a sum of shares is too high if sharers exit while it is taken."""
         step = self._step
         if has_memcg(step.cgroups.cgroup) or (step.tracker.name == "proc" and step.plan.settings.proc_memory != "pss"):
             return True
-        held = procfs.anon_and_shmem_bytes(node.process.pid or 0 for node, _ in living)
-        return held is None or sum(held) > mem
+        shares = shares_of(node.process.pid or 0 for node, _ in living)
+        return shares is None or shares.held > mem
 
     def _over_limit(self, living: list[Living]) -> None:
         """An alarm can come after its limit has been lifted, or after a poll has dealt with the breach."""

@@ -41,6 +41,8 @@ class Plan(NamedTuple):
     ticked: bool = False  # one of a service's many: sampled on its ticks, metered by its meter, and enforcing nothing
     ring_bytes: int = 2 << 20
     borrowed: str | None = None  # somebody else's cgroup, which is only read
+    job_folder: str | None = None  # the cgroup of its job, around that
+    spans_job: bool = False  # it runs beside all the job's other steps, so it also follows the job's peak
     identity: Sequence[tuple[str, object]] = ()  # what was said of the job: fields of the record, by dotted name
     earlier: StepRecord | None = None  # the last that a previous collector knew of the step
     sender: Sender | None = None  # one that outlasts the step

@@ -80,7 +80,9 @@ class RunningStep:
             undo.callback(self._step.close)
             self._enforcer = Enforcer(self._step, registration.write_down)
             self._tasks = Tasks(self._step, registration.write_down, self._task_ended)
-            self._duties = Duties(self._step, self._enforcer, self._tasks, lambda last: setattr(self, "latest", last))
+            self._duties = Duties(
+                self._step, self._enforcer, self._tasks, self._idle, lambda last: setattr(self, "latest", last)
+            )
             if plan.served:
                 self.write_down(identity=plan.identity, served=True)
             elif not plan.ticked:
@@ -273,14 +275,10 @@ class RunningStep:
 
     def sample(self) -> None:
         with contextlib.suppress(StepEndedError), self._changing():
-            self._end_idle_stretch()
+            self._duties.end_idle_stretch()
             self._idle.before_reading()
             self.latest = self._step.sample()
             self._idle.sampled(self.latest, bool(self._step.table.waiting), bool(self._writer and self._writer.behind))
-
-    def _end_idle_stretch(self) -> None:
-        if still := self._idle.end_stretch(self._step.elapsed_s(), self._step.suspended_s()):
-            self._step.observers.tell(lambda observer: observer.sampled(still))
 
     def checkpoint(self) -> None:
         """Write the last sample to the history, which passes over those that come close together."""
@@ -380,7 +378,7 @@ class RunningStep:
         """Stop or start the clock if the owner of a borrowed cgroup has frozen or thawed it."""
         with self._changing():
             if (frozen := self._cgroups.frozen()) != self._step.suspended:
-                self._end_idle_stretch()
+                self._duties.end_idle_stretch()
                 self._step.mark_suspended(frozen)
                 self.sample()
 
@@ -493,7 +491,7 @@ class RunningStep:
 
     def _conclude(self, exits: Exits, counters: Figures | None) -> StepRecord:
         step, cgroup_had_gone = self._step, self._step.account.vanished
-        stages = [self._end_idle_stretch, lambda: self._stop_clock(exits.end_unix_s), step.read_last]
+        stages = [self._duties.end_idle_stretch, lambda: self._stop_clock(exits.end_unix_s), step.read_last]
         stages += [self._enforcer.memory.notice_kernel_kills, step.table.finish]
         for stage in stages + [step.make_up_for_cgroup] * (cgroup_had_gone and counters is None):
             try:

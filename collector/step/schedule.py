@@ -32,7 +32,7 @@ class Backoff:
     """Readings between the samples: often at first, and then ever more seldom, until the samples are as close."""
 
     def __init__(self, polls: bool) -> None:
-        """A tracker that `polls` misses what passes between two readings. Another's are only written down."""
+        """A tracker that `polls` misses what passes between two readings. Another's only give the series its shape."""
         self._polls = polls
         self._next_s = _FIRST_POLL_S if polls else _FIRST_LOOK_S  # in the step's time
 
@@ -40,13 +40,12 @@ class Backoff:
         """None when the samples, at this interval, have taken over."""
         return max(self._next_s - elapsed_s, 0) if self._gap_s(elapsed_s, 0) < interval_s else None
 
-    def looked(self, elapsed_s: float, cost_s: float) -> None:
-        self._next_s = elapsed_s + self._gap_s(elapsed_s, cost_s)
+    def looked(self, elapsed_s: float, cost_s: float, idle: bool) -> None:
+        self._next_s = elapsed_s + max(self._gap_s(elapsed_s, cost_s), elapsed_s / 4 * idle)
 
     def _gap_s(self, elapsed_s: float, cost_s: float) -> float:
-        if not self._polls:
-            return _FIRST_LOOK_S + elapsed_s / 2
-        return min(max(_FIRST_POLL_S, elapsed_s / 8, 10 * cost_s), _FIRST_POLL_S + elapsed_s / 2)
+        least_s, thrift = (_FIRST_POLL_S, 10) if self._polls else (_FIRST_LOOK_S, 100)
+        return min(max(least_s, elapsed_s / 16, thrift * cost_s), least_s + elapsed_s / 2)
 
 
 class IdleWatch:

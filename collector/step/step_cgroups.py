@@ -103,6 +103,11 @@ class StepCgroups:
         self._opened.append(Cgroup(folder))
         return self._opened[-1]
 
+    def open_job(self, folder: str | None) -> Cgroup | None:
+        with contextlib.suppress(OSError):
+            return self.open_task(folder) if folder else None
+        return None
+
     def holds(self, cgroup: Cgroup | None, pid: int, or_below: bool = False) -> bool:
         if not cgroup or not self.hierarchy:
             return False

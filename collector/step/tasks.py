@@ -13,6 +13,7 @@ from jobacct.cgroup.group import Cgroup, CgroupError
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.record import Exit, Usage
 from jobacct.collector.host import procfs
+from jobacct.collector.host.shares import shares_of
 from jobacct.collector.step.account import Task
 from jobacct.collector.step.measurement import Measurement
 from jobacct.collector.step.plan import new_mark
@@ -256,7 +257,8 @@ class Tasks:
 def _brings_memory(pid: int) -> bool:
     """What a task holds between fork and exec is its launcher's, and a wrapper script holds little."""
     found = procfs.status(pid)
-    return bool(found and found.has_execed and sum(procfs.anon_and_shmem_bytes([pid]) or ()) > _WRAPPER_BYTES)
+    shares = shares_of([pid]) if found and found.has_execed else None
+    return bool(shares and shares.held > _WRAPPER_BYTES)
 
 
 def _has_begun(pid: int) -> bool:

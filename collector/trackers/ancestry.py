@@ -3,7 +3,6 @@
 from jobacct.collector.core.commands import add_process
 from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.record import CommandTotal
-from jobacct.collector.host import procfs
 from jobacct.collector.trackers.base import Living
 from jobacct.collector.trackers.table import ProcessTable, Scope
 
@@ -24,7 +23,6 @@ def family_figures(table: ProcessTable, task: Scope, living: list[Living]) -> Fi
     members = [node for node, _ in living if node.task is task]
     for node in (*members, *(node for node in table.waiting.values() if node.task is task)):
         add_process(total, node.process)
-    held = procfs.anon_and_shmem_bytes(node.process.pid for node in members if node.process.pid)
     known = {
         "cpu.total_s": total.cpu_s and round(total.cpu_s, 6),
         "io.read_bytes": total.read_bytes,
@@ -32,7 +30,4 @@ def family_figures(table: ProcessTable, task: Scope, living: list[Living]) -> Fi
         "processes.count": task.started,
         "processes.running": len(members),
     }
-    figures: Figures = {key: (value, "attributed") for key, value in known.items() if value is not None}
-    if held:
-        figures["memory.current_bytes"] = sum(held), "sampled"
-    return figures
+    return {key: (value, "attributed") for key, value in known.items() if value is not None}

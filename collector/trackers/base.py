@@ -12,7 +12,10 @@ from jobacct.collector.trackers.table import Node, ProcessTable, Scope
 
 
 class ScopeReading(NamedTuple):
-    """Totals since the start. What the scope's cgroup knows will replace them, and maxima are taken for you."""
+    """Totals since the start. What the scope's cgroup knows will replace them, and maxima are taken for you.
+
+    A tracker that does not follow memory gives no level or peak of it, and only has the table `weigh` its processes.
+    """
 
     figures: Figures
     busy_cpus: tuple[int, ...] = ()  # some of the CPUs on which its threads ran since the last reading
@@ -29,6 +32,7 @@ class Setup(NamedTuple):
     settings: Settings
     ring_bytes: int
     family: bool = False  # it has no cgroup, and its tasks come held before exec
+    job: Cgroup | None = None  # around the step, if its peak is wanted too
 
 
 class Tracker(ABC):
@@ -64,7 +68,7 @@ class Tracker(ABC):
 
     @abstractmethod
     def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
-        """For the step and each task. `new_interval` starts `memory.interval_peak_bytes` afresh after this reading."""
+        """For the step and each task. `new_interval` starts `memory.interval_peak_bytes` afresh after it."""
 
     def read_tasks(self, tasks: Collection[Scope]) -> dict[Scope, ScopeReading]:
         """For at least these. A tracker that can do so spends nothing on the others."""
@@ -73,6 +77,10 @@ class Tracker(ABC):
     @abstractmethod
     def living(self) -> list[Living]:
         """The step's processes, with their nodes' figures brought up to date."""
+
+    def last_living(self) -> list[Living]:
+        """Just after `read`, which may have listed them already."""
+        return self.living()
 
     @abstractmethod
     def close(self, forked: bool = False) -> None:

@@ -35,7 +35,6 @@ class BccTracker(BpfTracker):
             raise UnavailableError("it needs a cgroup for the step")
         self._scan = ProcScan(setup.step)
         self._cpu_s: dict[int, float | None] = {}  # by pid, at the last reading
-        self._largest: dict[Scope, int] = {}  # the highest peak of any one living process
         super().__init__(setup)
 
     def add_task(self, task: Scope) -> None:
@@ -45,7 +44,6 @@ class BccTracker(BpfTracker):
     def remove_task(self, task: Scope) -> None:
         super().remove_task(task)
         self._scan.remove_task(task)
-        self._largest.pop(task, None)
 
     def _adopt(self) -> None:
         self._list()
@@ -74,7 +72,9 @@ class BccTracker(BpfTracker):
                     living.busy_threads += 1
                 if memory:
                     living.vm_pages += memory.virtual_bytes // PAGE
-                    self._largest[scope] = max(self._largest.get(scope, 0), memory.peak_rss_bytes)
+                    living.resident_pages += (
+                        memory.peak_rss_bytes + memory.mapped_bytes + memory.hugetlb_bytes
+                    ) // PAGE
 
     def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
         if self._unenrolled():
@@ -85,8 +85,6 @@ class BccTracker(BpfTracker):
             more = sum(1 for node in unenrolled if is_step or node.task is scope)
             for key in ("processes.count", "processes.running"):
                 figures[key] = figures[key][0] + more, figures[key][1]
-            if largest := max(self._largest.get(scope, 0), self._table.largest_bytes(None if is_step else scope)):
-                figures["memory.peak_bytes"] = largest, "sampled"
         return readings
 
     def _unenrolled(self) -> list[Node]:
@@ -108,7 +106,7 @@ class BccTracker(BpfTracker):
                 keys[stat.key] = by_pid[stat.pid] = stat.key
             node = table.living[keys[stat.key]]
             node.start_ticks = stat.start_ticks
-            memory = procstat.refresh(node.process, stat)
+            memory = procstat.refresh(table, node, stat)
             found[stat.pid] = Living(node, memory.rss_bytes if memory else 0), 0
         if self._watches[self._step].lost or self._unenrolled():
             self._end_the_missing(known - {keys[one.stat.key] for one in sightings if one.stat.key in keys})

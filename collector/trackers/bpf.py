@@ -1,4 +1,4 @@
-"""The eBPF tracker: every fork, exec and exit, and every change of memory."""
+"""The eBPF tracker: every fork, exec and exit, and the memory peak."""
 
 import contextlib
 import os
@@ -8,27 +8,22 @@ from typing import Any
 
 from jobacct.bpf.hooks import Hooks
 from jobacct.bpf.libbpf import BpfError, ffi, library
-from jobacct.bpf.loader import LibbpfLoader, Loader
+from jobacct.bpf.loader import LibbpfLoader, Loader, has_hugetlb_pool
 from jobacct.bpf.registry import FOLDER
-from jobacct.cgroup import readers
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.record import Source
-from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.trackers import procstat
 from jobacct.collector.trackers.ancestry import assign_family, family_figures
 from jobacct.collector.trackers.base import Living, ScopeReading, Setup, Tracker, has_memcg
 from jobacct.collector.trackers.bpf_events import PAGE, EventReader
+from jobacct.collector.trackers.bpf_memory import RSS_ERROR_PAGES, WatchedMemory
 from jobacct.collector.trackers.table import Scope
 
 _LAST_EVENTS_S = 0.15
-_DRIFT_PROOF_S = 5.0
-_CPUS = os.cpu_count() or 1
-# How far below the truth the kernel's cheap reading of one process's RSS can be.
-_RSS_ERROR_PAGES = _CPUS * max(32, 2 * _CPUS)
-_SHMEM_ERROR_PAGES = _CPUS * 256  # the same for the node's Shmem
+_GROWTH = 1.02
 
 
 @contextlib.contextmanager
@@ -54,18 +49,25 @@ class BpfTracker(Tracker):
         self._step, self._table = setup.step, setup.table
         self._watches: dict[Scope, Any] = {}
         self._by_ancestry: list[Scope] = []
-        self._excess: dict[Scope, tuple[float, int]] = {}
-        self._joined_late: set[Scope] = set()
-        self._sampled: set[Scope] = set()  # seen running by a periodic sample
+        self._memory: dict[Scope, WatchedMemory] = {}
+        self._job: WatchedMemory | None = None
+        self._follows = setup.settings.memory_peak == "exact"
+        self._joined_late = False
+        self._weighed_pages = 0  # the living's sizes when they were last listed for that
+        self._listed: list[Living] | None = None
         self._has_new_tasks = False
         self._founders: list[Scope] = []  # tasks of a family that the kernel has yet to be told of
         self._lone_cpu_s = 0.0
         with _translated():
             self._lib = library()
             self._events = self._event_reader(setup.table)
-            self._hooks = Hooks(self._loader(), memory=setup.settings.memory_peak == "exact")
+            self._hooks = Hooks(self._loader())
             try:
                 self._watch(setup.step, events=(setup.ring_bytes, self._events))
+                if setup.job and self._follows and has_memcg(setup.job):
+                    self._watch_job(Scope(setup.job))
+                if has_hugetlb_pool():
+                    self._hooks.follow_hugetlb()
             except BaseException:
                 self._hooks.close()
                 raise
@@ -75,15 +77,32 @@ class BpfTracker(Tracker):
     @classmethod
     def keep_ready(cls, settings: Settings) -> Callable[[], None]:
         with _translated():
-            hooks = Hooks(cls._loader(), memory=settings.memory_peak == "exact")
-        hooks.stay()
+            hooks = Hooks(cls._loader())
+            hooks.stay()
+            if settings.memory_peak == "exact":  # not the hook on every change, which would slow an idle node
+                hooks.follow_memory(library().WATCH_BATCHES)
         return hooks.close
 
     def _watch(self, scope: Scope, **options: Any) -> Any:
-        flags = self._lib.WATCH_MEMORY if self._hooks.follows_memory else 0
-        flags |= self._lib.WATCH_OWN_MEMCG if has_memcg(scope.cgroup) else 0
+        flags = self._flags_for(scope)
         watch = self._watches[scope] = self._hooks.watch(scope.cgroup.id if scope.cgroup else None, flags, **options)
+        self._memory[scope] = WatchedMemory(self._hooks, watch, scope, self._table)
         return watch
+
+    def _flags_for(self, scope: Scope) -> int:
+        lib = self._lib
+        own = lib.WATCH_OWN_MEMCG if has_memcg(scope.cgroup) else 0
+        methods = (lib.WATCH_BATCHES, lib.WATCH_CHANGES) if own else (lib.WATCH_CHANGES,)
+        return own | (self._hooks.follow_memory(*methods) if self._follows else 0)
+
+    def _watch_job(self, job: Scope) -> None:
+        """The step does without, if the job's cgroup has too many watches already."""
+        assert job.cgroup
+        with contextlib.suppress(BpfError):
+            watch = self._hooks.watch(job.cgroup.id, self._flags_for(job) | self._lib.WATCH_MEMORY_ONLY)
+            if (memory := WatchedMemory(self._hooks, watch, job, self._table)).is_followed:
+                memory.seed()
+                self._job = memory
 
     def add_task(self, task: Scope) -> None:
         self._has_new_tasks = True
@@ -102,8 +121,8 @@ class BpfTracker(Tracker):
             if self._has_new_tasks:  # one pass over the node serves all the tasks that were added together
                 self._adopt()
                 self._has_new_tasks = False
-            if self._step in self._joined_late and task.cgroup:
-                self._seed_memory(task)
+            if self._joined_late and task.cgroup:
+                self._memory[task].seed()
         if task.cgroup is None:
             assign_family(self._table, task)
 
@@ -127,8 +146,8 @@ class BpfTracker(Tracker):
     def adopt_step(self) -> None:
         self._catch_up()  # tasks that came since we opened have had an event each, and now get another
         self._adopt()
-        self._has_new_tasks = False
-        self._seed_memory(self._step)
+        self._has_new_tasks, self._joined_late = False, True
+        self._memory[self._step].seed()
 
     def _adopt(self) -> None:
         with _translated():
@@ -139,23 +158,11 @@ class BpfTracker(Tracker):
             if process.argv is None and process.pid and self._table.keep_argv:
                 process.argv, process.argv_truncated = procstat.read_argv(process.pid)
 
-    def _seed_memory(self, scope: Scope) -> None:
-        """Start from what the cgroup already holds, since the hook reports only changes."""
-        assert scope.cgroup
-        self._joined_late.add(scope)
-        watch, stat = self._watches[scope], readers.read_memory_stat(scope.cgroup)
-        held = (
-            (stat.anon, stat.shmem or 0) if stat.anon is not None else procfs.anon_and_shmem_bytes(scope.cgroup.pids())
-        )
-        if held:
-            watch.anon_bias, watch.shmem_bias = held[0] // PAGE - watch.anon_pages, held[1] // PAGE - watch.shmem_pages
-
     def remove_task(self, task: Scope) -> None:
         if (watch := self._watches.pop(task, None)) is None:
             self._by_ancestry.remove(task)
             return
-        del self._events.tasks[watch.handle]
-        self._sampled.discard(task)
+        del self._events.tasks[watch.handle], self._memory[task]
         self._hooks.unwatch(watch)
 
     def fileno(self) -> int | None:
@@ -185,6 +192,8 @@ class BpfTracker(Tracker):
             self._catch_up()
 
     def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
+        for memory in self._memory.values():
+            memory.sweep()
         # The ended are read before the living, so a thread that exits between is missed for once, never doubled.
         before = {scope: (_counters(watch.ended), watch.anon_pages) for scope, watch in self._watches.items()}
         with _translated():
@@ -192,16 +201,25 @@ class BpfTracker(Tracker):
         self._catch_up()
         step = self._watches[self._step]
         self.lost_events = step.lost + step.untracked
+        self._listed = None
+        if (
+            step.living.resident_pages > _GROWTH * self._weighed_pages
+        ):  # so a steady step costs no work for each process
+            self._weighed_pages, self._listed = step.living.resident_pages, self.living()
         readings = {scope: self._reading(scope, *before[scope], new_interval) for scope in self._watches}
+        if self._job:
+            readings[self._step].figures.update(self._job.job_peak())
         if self._by_ancestry or len(self._table.living) > step.running + 1000:  # the second: ends were lost
             living = self.living()
             readings |= {task: ScopeReading(family_figures(self._table, task, living)) for task in self._by_ancestry}
         return readings
 
     def read_tasks(self, tasks: Collection[Scope]) -> dict[Scope, ScopeReading]:
-        if not all(task in self._watches and self._watches[task].flags & self._lib.WATCH_MEMORY for task in tasks):
+        if not all(task in self._memory and self._memory[task].is_followed for task in tasks):
             return self.read(new_interval=False)
         watches = {task: self._watches[task] for task in tasks}
+        for task in tasks:
+            self._memory[task].sweep()
         before = {task: (_counters(watch.ended), watch.anon_pages) for task, watch in watches.items()}
         with _translated():
             self._visit(watches.values())
@@ -212,16 +230,7 @@ class BpfTracker(Tracker):
         figures = _totals(watch, ended, "sampled" if watch.untracked else "exact")
         if not scope.cgroup:
             figures |= _cpu_times(watch, ended, self._lone_cpu_s if watch.started else 0)
-        if watch.crowded:
-            figures["memory.peak_bytes"] = watch.peak_pages * PAGE, "sampled"
-        elif watch.flags & self._lib.WATCH_MEMORY:
-            self._mend_drift(scope, min(anon_before, watch.anon_pages))
-            figures |= self._memory(watch, new_interval)
-        elif scope not in self._sampled and watch.running <= 0:
-            if largest := self._table.largest_bytes(None if scope is self._step else scope):
-                figures["memory.peak_bytes"] = largest, "sampled"
-        elif new_interval:
-            self._sampled.add(scope)
+        figures |= self._memory[scope].figures(anon_before, new_interval)
         return ScopeReading(figures, tuple(watch.living.busy_cpu)[: watch.living.busy_threads])
 
     def _visit(self, watches: Collection[Any]) -> None:
@@ -232,46 +241,11 @@ class BpfTracker(Tracker):
         for watch in watches:
             watch.living = ffi.new("struct living *")[0]
 
-    def _memory(self, watch: Any, new_interval: bool) -> Figures:
-        source: Source = "exact" if watch.flags & self._lib.WATCH_OWN_MEMCG else "attributed"
-        interval_peak = watch.interval_peak_pages
-        if new_interval:
-            watch.interval_peak_pages = 0
-        now = max(watch.anon_pages + watch.anon_bias, 0) + max(self._shmem_pages(watch), 0)
-        return {
-            "memory.current_bytes": (now * PAGE, source),
-            "memory.peak_bytes": (max(watch.peak_pages, now) * PAGE, source),
-            "memory.interval_peak_bytes": (max(interval_peak, now) * PAGE, source),
-        }
-
-    def _shmem_pages(self, watch: Any) -> int:
-        """Without a memcg, tmpfs files that an outsider removes stay on the bill. Only the node's total bounds it."""
-        pages: int = watch.shmem_pages + watch.shmem_bias
-        if pages > _SHMEM_ERROR_PAGES and not watch.flags & self._lib.WATCH_OWN_MEMCG:
-            node_bytes = procfs.node_shmem_bytes()
-            if node_bytes is not None and pages > (most := node_bytes // PAGE + _SHMEM_ERROR_PAGES):
-                watch.shmem_bias -= pages - most
-                return most
-        return pages
-
-    def _mend_drift(self, scope: Scope, anon_pages: int) -> None:
-        """Without a memcg, pages that an outsider frees stay on the bill. The living's RSS bounds what can be true.
-
-        Memory that is being torn down looks the same for a moment, so only an excess that lasts is written off.
-        """
-        watch = self._watches[scope]
-        if watch.flags & self._lib.WATCH_OWN_MEMCG or watch.untracked:
-            return
-        bound = watch.living.anon_pages + watch.living.processes * _RSS_ERROR_PAGES
-        excess = anon_pages + watch.anon_bias - bound
-        since, least = self._excess.pop(scope, (now_s(), excess))
-        if excess > 0 and now_s() - since >= _DRIFT_PROOF_S:
-            watch.anon_bias -= min(least, excess)
-        elif excess > 0:
-            self._excess[scope] = since, min(least, excess)
-
     def living(self) -> list[Living]:
         return [living for living, _ in self._list().values()]
+
+    def last_living(self) -> list[Living]:
+        return self._listed or self.living()
 
     def _list(self) -> dict[int, tuple[Living, int]]:
         step = self._watches[self._step]
@@ -292,12 +266,12 @@ class BpfTracker(Tracker):
         return found
 
     def set_memory_alarm(self, limit_bytes: int | None) -> bool:
-        step = self._watches[self._step]
+        step, memory = self._watches[self._step], self._memory[self._step]
         step.alarm_pages = max(limit_bytes // PAGE, 1) if limit_bytes else 0
         step.alarm_sent = 0
-        if limit_bytes and step.anon_pages + step.anon_bias + step.shmem_pages + step.shmem_bias > step.alarm_pages:
+        if limit_bytes and memory.level_pages > step.alarm_pages:
             self._events.alarm = self._events.alarm or (0, 0)  # the kernel looks only when memory grows
-        return self._hooks.follows_memory
+        return memory.is_followed
 
     def take_memory_alarm(self) -> list[Living] | None:
         alarm, self._events.alarm = self._events.alarm, None
@@ -307,14 +281,16 @@ class BpfTracker(Tracker):
         if alarm[0] in found:  # it may have let go of the spike since
             (node, rss_bytes), anon_pages = found[alarm[0]]
             found[alarm[0]] = Living(node, max(rss_bytes, alarm[1] * PAGE)), max(anon_pages, alarm[1])
-        most = sum(anon_pages + _RSS_ERROR_PAGES for _, anon_pages in found.values())
-        if most + self._shmem_pages(step) <= step.alarm_pages:
-            self._mend_drift(self._step, step.anon_pages)
+        most = sum(anon_pages + RSS_ERROR_PAGES for _, anon_pages in found.values())
+        if most + self._memory[self._step].shmem_pages() <= step.alarm_pages:
+            self._memory[self._step].mend_drift(step.anon_pages)
             return []
         return [living for living, _ in found.values()]
 
     def close(self, forked: bool = False) -> None:
         self._watches.clear()
+        self._memory.clear()
+        self._job = None
         if forked:
             self._hooks.abandon(forked=True)
         else:

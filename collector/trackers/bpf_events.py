@@ -24,8 +24,10 @@ class EventReader:
         self._table = table
         self.tasks: dict[int, Scope] = {}  # by the handle of their watch
         self.alarm: tuple[int, int] | None = None  # the process that passed the limit, and its anonymous pages
+        self._peak_ns = 0
         self._event, self._exec_event = ffi.typeof("struct event *"), ffi.typeof("struct exec_event *")
         self._victim_flag, self._truncated_flag = lib.EVENT_OOM_VICTIM, lib.EVENT_ARGV_TRUNCATED
+        self._at_own_peak_flag = lib.EVENT_AT_OWN_PEAK
         self._handlers = {
             lib.EVENT_START: self._start,
             lib.EVENT_EXEC: self._exec,
@@ -61,10 +63,15 @@ class EventReader:
         return node
 
     def _end(self, event: Any) -> None:
-        process = self._update(event).process
-        if event.flags & self._victim_flag:
-            process.oom_killed = True
-        self._table.end(event.id, event.time_ns / 1e9, event.status, cpu_is_final=False)
+        table, node, flags = self._table, self._update(event), event.flags
+        if flags & self._victim_flag:
+            node.process.oom_killed = True
+        rss_pages = event.peak_rss_pages if flags & self._at_own_peak_flag else 0
+        table.weigh(node, rss_pages * PAGE, event.file_pages * PAGE, event.hugetlb_pages * PAGE)
+        if event.peak_ns != self._peak_ns:
+            self._peak_ns = event.peak_ns
+            table.holders.move(table.since_start_s(event.peak_ns / 1e9))
+        table.end(event.id, event.time_ns / 1e9, event.status, cpu_is_final=False)
 
     def _freed(self, event: Any) -> None:
         self._table.settle(event.id, event.cpu_ns // 1000 / 1e6)
@@ -98,5 +105,6 @@ class EventReader:
                 node = self._update(row)
                 if table.keep_argv:
                     table.execed(row.id, node.process.comm, *procstat.read_argv(row.pid))
+            table.weigh(node, row.rss_pages * PAGE, row.file_pages * PAGE, row.hugetlb_pages * PAGE)
             found[row.id] = Living(node, row.rss_pages * PAGE), row.anon_pages
         return found

@@ -211,6 +211,7 @@ class NetlinkTracker(ScanningTracker[_EventTotals]):
         use = _use_at_exit(exit) if exit else last_seen
         if exit:
             procstat.raise_peak(member.node.process, exit.peak_rss_bytes)
+            self._table.weigh(member.node)
         elif stats:
             self._unreadable += 1
         if use is not _NOTHING:
@@ -293,7 +294,7 @@ class NetlinkTracker(ScanningTracker[_EventTotals]):
         """False if no thread of it is running."""
         process, threads = member.node.process, procstat.running_threads(stat.pid)
         member.node.start_ticks, cpu_before = stat.start_ticks, process.cpu_s
-        member.memory = procstat.refresh(process, stat)
+        member.memory = procstat.refresh(self._table, member.node, stat)
         member.busy_cpu = stat.cpu if process.cpu_s != cpu_before else None
         for tid, (thread, io) in threads.items():
             if tid in member.threads or overflowed:
@@ -330,17 +331,14 @@ class NetlinkTracker(ScanningTracker[_EventTotals]):
             figures["processes.left"] = totals.left, "sampled"
         if totals.virtual_peak_bytes:
             figures["memory.virtual_peak_bytes"] = totals.virtual_peak_bytes, "sampled"
-        ended_peak = self._table.largest_bytes(None if is_step else scope)
-        if largest := max((ended_peak, *(size.peak_rss_bytes for size in sizes))):
-            figures["memory.peak_bytes"] = largest, "sampled"
-        if not scope.cgroup:
-            held = procfs.anon_and_shmem_bytes(member.node.process.pid or 0 for member in members)
-            figures["memory.current_bytes"] = sum(held or ()), "sampled"
         busy = tuple(member.busy_cpu for member in members if member.busy_cpu is not None)
         return ScopeReading(figures, busy[:_BUSY_CPUS])
 
     def living(self) -> list[Living]:
         self._look()
+        return self.last_living()
+
+    def last_living(self) -> list[Living]:
         return [Living(one.node, one.memory.rss_bytes if one.memory else 0) for one in self._members.values()]
 
     def close(self, forked: bool = False) -> None:

@@ -1,11 +1,8 @@
 """The polling tracker. It needs no privilege and no cgroup, and sees only what is there when it looks."""
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Hashable
 from resource import struct_rusage
-
-import psutil
 
 from jobacct.collector.core.figures import Figures
 from jobacct.collector.host import procfs
@@ -28,10 +25,9 @@ class _PolledProcess:
         self.stat, self.node = stat, node
         self.parent: Hashable = None  # who would reap it now
         self.counters: dict[str, tuple[float, float]] = {}  # its own, and its reaped children's
-        self.memory_bytes: int | None = None  # by the chosen measure
+        self.memory_bytes: int | None = None  # by one of Slurm's measures
         self.rss_bytes = self.virtual_bytes = 0
         self.busy = self.ended = self.has_rusage = self.io_is_fresh = self.traceable = False
-        self.handle: psutil.Process | None = None
 
     def is_same(self, stat: Stat) -> bool:
         return stat.start_ticks == self.stat.start_ticks
@@ -99,6 +95,9 @@ class ProcTracker(ScanningTracker[_PolledTotals]):
             counters[key] = own, total - own
         if not member.stat.has_reaped:
             procstat.raise_peak(process, rusage.ru_maxrss * 1024)
+            self._table.weigh(member.node)
+        else:
+            self._table.weigh_unknown(task, rusage.ru_maxrss * 1024)
         self._end(member, now_s(), wait_status)
         for totals in self._totals_of(member.node):
             totals.largest_bytes = max(totals.largest_bytes, rusage.ru_maxrss * 1024)
@@ -174,14 +173,9 @@ class ProcTracker(ScanningTracker[_PolledTotals]):
         if procfs.is_in_parents_memory(stat):
             return
         if memory := procstat.read_memory(tid):
-            procstat.raise_peak(process, memory.peak_rss_bytes)
+            procstat.weigh(self._table, member.node, memory)
             member.rss_bytes, member.virtual_bytes = memory.rss_bytes, memory.virtual_bytes
             member.memory_bytes = memory.anon_bytes if self._measure == "noshared" else memory.rss_bytes
-        if memory and self._measure == "pss":
-            with contextlib.suppress(psutil.Error, OSError):  # RSS stands in for a process that is closed to us
-                if not member.handle or member.handle.pid != tid:
-                    member.handle = psutil.Process(tid)
-                member.memory_bytes = member.handle.memory_full_info().pss
 
     def _look_at_io(self, member: _PolledProcess) -> None:
         stat, process = member.stat, member.node.process
@@ -219,15 +213,19 @@ class ProcTracker(ScanningTracker[_PolledTotals]):
             known["processes.left"] = totals.left
         sizes = [member.memory_bytes for member in running if member.memory_bytes is not None]
         if sizes or not running:
-            known["memory.current_bytes"] = sum(sizes)
             known["memory.virtual_bytes"] = sum(member.virtual_bytes for member in running)
-        if totals.largest_bytes and self._measure != "noshared":
-            known["memory.peak_bytes"] = totals.largest_bytes
+            if self._measure != "pss":
+                known["memory.current_bytes"] = sum(sizes)
+        if self._measure != "pss" and totals.largest_bytes:
+            known["memory.peak_bytes"] = totals.largest_bytes if self._measure == "rss" else sum(sizes)
         figures: Figures = {key: (value, "sampled") for key, value in known.items()}
         return ScopeReading(figures, tuple(member.stat.cpu for member in running if member.busy)[:_BUSY_CPUS])
 
     def living(self) -> list[Living]:
         self._poll()
+        return self.last_living()
+
+    def last_living(self) -> list[Living]:
         return [Living(member.node, member.rss_bytes) for member in self._members.values() if not member.ended]
 
     def close(self, forked: bool = False) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jobacct.collector.core.record import Process
 from jobacct.collector.host import procfs
 from jobacct.collector.host.procfs import Stat, living_thread, thread_ids
+from jobacct.collector.trackers.table import Node, ProcessTable
 
 # With PR_SET_MM_MAP, any process can make its `cmdline` or `environ` as long as its address space.
 _MOST_ARGV_BYTES = 1024  # as the BPF tracker keeps
@@ -26,6 +27,8 @@ class MemorySizes(NamedTuple):
     anon_bytes: int
     virtual_bytes: int
     virtual_peak_bytes: int
+    mapped_bytes: int
+    hugetlb_bytes: int
 
 
 def read_io(pid: int, tid: int | None = None) -> IoCounters | None:
@@ -36,8 +39,9 @@ def read_io(pid: int, tid: int | None = None) -> IoCounters | None:
 
 
 def read_memory(tid: int) -> MemorySizes | None:
-    found = procfs.sizes(procfs.read(tid, "status"), b"VmRSS", b"VmHWM", b"RssAnon", b"VmSize", b"VmPeak")
-    return MemorySizes(*found) if found else None
+    status = procfs.read(tid, "status")
+    found = procfs.sizes(status, b"VmRSS", b"VmHWM", b"RssAnon", b"VmSize", b"VmPeak", b"RssFile")
+    return MemorySizes._make([*found, sum(procfs.sizes(status, b"HugetlbPages") or ())]) if found else None
 
 
 def cpu_clock_s(pid: int) -> float | None:
@@ -77,12 +81,18 @@ def running_threads(pid: int) -> dict[int, tuple[Stat, IoCounters]]:
     return {tid: (stat, io or IoCounters(0, 0, 0, 0)) for tid, io, stat in readings if stat and not stat.exiting}
 
 
-def refresh(process: Process, stat: Stat) -> MemorySizes | None:
+def weigh(table: ProcessTable, node: Node, memory: MemorySizes) -> None:
+    raise_peak(node.process, memory.peak_rss_bytes)
+    table.weigh(node, memory.rss_bytes, memory.mapped_bytes, memory.hugetlb_bytes)
+
+
+def refresh(table: ProcessTable, node: Node, stat: Stat) -> MemorySizes | None:
     """Bring a living process's line of the tree up to date."""
+    process = node.process
     process.comm, process.cpu_s = stat.comm, cpu_clock_s(stat.pid) or process.cpu_s
     if io := own_io(stat):
         process.read_bytes = max(process.read_bytes or 0, io.read_bytes)
         process.write_bytes = max(process.write_bytes or 0, io.write_bytes)
     if memory := read_memory(living_thread(stat)):
-        raise_peak(process, memory.peak_rss_bytes)
+        weigh(table, node, memory)
     return memory

@@ -6,14 +6,26 @@ from dataclasses import replace
 from itertools import islice
 
 from jobacct.cgroup.group import Cgroup
-from jobacct.collector.core.commands import OTHER_COMMANDS, add_process
+from jobacct.collector.core.commands import OTHER_COMMANDS, add_process, script_of
 from jobacct.collector.core.record import CommandTotal, Exit, Process
 from jobacct.collector.host.procfs import TICKS_PER_S, Stat
+from jobacct.collector.trackers.peak_holders import PeakHolders
 
 _MOST_COMMANDS = 1000
 _MOST_ANCESTORS = 12
 _MOST_WAITING = 4096
 _LONGEST_WAIT_S = 5.0
+_LARGE_MAPPING_BYTES = 8 << 20
+
+
+class Largest:
+    """The most that any one process of a scope was seen to have."""
+
+    def __init__(self) -> None:
+        self.held_bytes = 0  # its peak RSS, less its mapped files
+        self.process: Process | None = None  # whose that was
+        self.mapped_bytes = self.most_mapped_bytes = self.hugetlb_bytes = 0
+        self.unseen_bytes = 0  # a peak RSS that nobody saw the parts of
 
 
 class Scope:
@@ -27,10 +39,11 @@ class Scope:
         self.exit = Exit()
         self.started = 0  # these two count a task's processes
         self.ended = CommandTotal()
+        self.largest = Largest()
 
 
 class Node:
-    __slots__ = ("ancestors", "lineage", "process", "start_ticks", "task")
+    __slots__ = ("ancestors", "lineage", "mapped_bytes", "most_mapped_bytes", "process", "start_ticks", "task")
 
     def __init__(self, process: Process, task: Scope | None, ancestors: tuple[str, ...]) -> None:
         self.process = process
@@ -38,12 +51,17 @@ class Node:
         self.start_ticks: int | None = None  # as /proc has it
         self.ancestors = ancestors  # "comm[pid]", the parent first. Labels, so that the dead need not be kept
         self.lineage: tuple[str, ...] | None = None  # its children's ancestors
+        self.mapped_bytes = 0  # the most that was seen
+        self.most_mapped_bytes = 0  # what that may have grown to before it was unmapped
 
 
 class ProcessTable:
     """A tracker names each process by a key of its own that survives pid reuse. Times are seconds since boot."""
 
-    def __init__(self, on_ended: Callable[[list[Process]], None], keep_argv: bool = True) -> None:
+    def __init__(self, step: Scope, on_ended: Callable[[list[Process]], None], keep_argv: bool = True) -> None:
+        self.step = step
+        self.holders = PeakHolders()
+        self.mappers: dict[Node, int] = {}  # the living that map much in files and hugetlb pages
         self.origin_s = 0.0
         self.keep_argv = keep_argv
         self.living: dict[Hashable, Node] = {}
@@ -51,13 +69,21 @@ class ProcessTable:
         self.oom_victims: deque[Node] = deque(maxlen=64)
         self.count = 0
         self._first_id = 0
-        self._commands: dict[str, CommandTotal] = {}
+        self._commands: dict[tuple[str, str | None], CommandTotal] = {}
         self._on_ended = on_ended
         self._final: list[Process] = []
 
     def resume(self, first_id: int, commands: list[CommandTotal]) -> None:
         """Go on from an earlier collector's totals, with ids that it cannot have used."""
-        self._first_id, self._commands = first_id, {total.comm: total for total in commands}
+        self._first_id, self._commands = first_id, {(total.comm, total.script): total for total in commands}
+
+    def since_start_s(self, time_s: float) -> float:
+        return max(round(time_s - self.origin_s, 6), 0.0)
+
+    def pids_of(self, scope: Scope) -> list[int]:
+        if scope.cgroup:
+            return scope.cgroup.pids()
+        return [node.process.pid or 0 for node in self.living.values() if scope in (self.step, node.task)]
 
     def start(
         self, key: Hashable, parent_key: Hashable, pid: int | None, comm: str, start_s: float, task: Scope | None = None
@@ -66,8 +92,7 @@ class ProcessTable:
         node = self.living.get(key)
         if node is None:
             self.count += 1
-            since_s = max(round(start_s - self.origin_s, 6), 0.0)
-            process = Process(self._first_id + self.count, None, pid, None, comm, None, since_s)
+            process = Process(self._first_id + self.count, None, pid, None, comm, None, self.since_start_s(start_s))
             node = self.living[key] = Node(process, None, ())
             if parent := self.living.get(parent_key):
                 elder = parent.process
@@ -96,12 +121,43 @@ class ProcessTable:
             if self.keep_argv:
                 node.process.argv, node.process.argv_truncated = argv, truncated
 
+    def weigh(self, node: Node, rss_bytes: int = 0, mapped_bytes: int = 0, hugetlb_bytes: int = 0) -> None:
+        """Take in a process's sizes now, as far as they are known. Raise its peak RSS first."""
+        peak_bytes = node.process.peak_rss_bytes or 0
+        if mapped_bytes and (growth := mapped_bytes - node.mapped_bytes) >= 0:
+            node.mapped_bytes = mapped_bytes
+            node.most_mapped_bytes = mapped_bytes + 2 * growth * (growth > 2 * _LARGE_MAPPING_BYTES)
+            held_bytes = peak_bytes - mapped_bytes
+        else:
+            held_bytes = peak_bytes - node.most_mapped_bytes
+        if rss_bytes and mapped_bytes + hugetlb_bytes > _LARGE_MAPPING_BYTES:
+            self.mappers[node] = mapped_bytes + hugetlb_bytes
+        for largest in (self.step.largest, node.task.largest) if node.task else (self.step.largest,):
+            if held_bytes > largest.held_bytes:
+                largest.held_bytes, largest.process = held_bytes, node.process
+            if mapped_bytes > largest.mapped_bytes:
+                largest.mapped_bytes, largest.most_mapped_bytes = mapped_bytes, node.most_mapped_bytes
+            if hugetlb_bytes > largest.hugetlb_bytes:
+                largest.hugetlb_bytes = hugetlb_bytes
+            if peak_bytes > largest.unseen_bytes and rss_bytes < 0.94 * peak_bytes:
+                largest.unseen_bytes = peak_bytes
+
+    def weigh_unknown(self, task: Scope, peak_rss_bytes: int) -> None:
+        """The peak of some process of the task, which may be one that was seen already."""
+        for largest in (self.step.largest, task.largest):
+            if peak_rss_bytes > max(largest.unseen_bytes, largest.held_bytes + largest.mapped_bytes) * 1.06:
+                largest.unseen_bytes = peak_rss_bytes
+                if (held_bytes := peak_rss_bytes - largest.most_mapped_bytes) > largest.held_bytes:
+                    largest.held_bytes, largest.process = held_bytes, None
+
     def end(self, key: Hashable, end_s: float | None, wait_status: int | None, cpu_is_final: bool = True) -> None:
         """Set the process's figures first. If its CPU time is not final, `settle` may still correct it."""
         node = self.living.pop(key)
         process = node.process
+        self.mappers.pop(node, None)
+        self.holders.ended(process)
         if end_s is not None:
-            process.end_s = max(round(end_s - self.origin_s, 6), 0.0)
+            process.end_s = self.since_start_s(end_s)
         if wait_status is not None:
             exit = Exit.from_wait_status(wait_status)
             process.exit_code, process.signal = exit.code, exit.signal
@@ -121,10 +177,10 @@ class ProcessTable:
 
     def _retire(self, node: Node) -> None:
         process = node.process
-        name = (
-            process.comm if process.comm in self._commands or len(self._commands) < _MOST_COMMANDS else OTHER_COMMANDS
-        )
-        total = self._commands.get(name) or self._commands.setdefault(name, CommandTotal(name))
+        name = process.comm, script_of(process)
+        if name not in self._commands and len(self._commands) >= _MOST_COMMANDS:
+            name = OTHER_COMMANDS, None
+        total = self._commands.get(name) or self._commands.setdefault(name, CommandTotal(name[0], script=name[1]))
         add_process(total, process)
         if node.task:
             add_process(node.task.ended, process)
@@ -149,12 +205,6 @@ class ProcessTable:
         for key in list(self.living):
             self.end(key, None, None)
         self.flush(float("inf"))
-
-    def largest_bytes(self, task: Scope | None) -> int:
-        """The highest peak RSS of any one process that has ended, in the task or else in the step."""
-        totals = [task.ended] if task else self._commands.values()
-        waiting = (node.process for node in self.waiting.values() if task in (None, node.task))
-        return max((one.peak_rss_bytes or 0 for one in (*totals, *waiting)), default=0)
 
     def costliest(self, count: int) -> list[CommandTotal]:
         ranked = sorted(self._commands.values(), key=lambda total: -(total.cpu_s or 0))[:count]

@@ -1,0 +1,142 @@
+"""The hooks that follow memory: attached only while somebody needs them, and trusted only once they are proved."""
+
+import contextlib
+import errno
+import mmap
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jobacct.bpf.libbpf import ffi, library
+from jobacct.bpf.registry import Registry, open_by_id
+
+_DETACHING_S = 5
+_TRIES = 3
+# The known allocations, in pages. They differ enough that no counter which moves with two of them passes for one.
+_ANON, _LAZY, _SHMEM = 300, 150, 700
+_SLACK = 40  # the kernel's own batches, and what Python allocates meanwhile
+
+
+class MemoryHooks:
+    """A method is WATCH_BATCHES or WATCH_CHANGES. Call `follow` and `attach` with the registry's mutex held."""
+
+    gathered_pages = max((64 << 10) // mmap.PAGESIZE, 1)  # by each CPU, before changes.h passes them on
+
+    def __init__(self, fds: dict[str, int], registry: Registry, node: Any, as_prover: Callable[[int], Any]) -> None:
+        self._lib, self._fds, self._registry, self._node, self._as_prover = library(), fds, registry, node, as_prover
+        self._attached: dict[str, bool] = {}
+
+    def follow(self, method: int) -> bool:
+        """Whether the method works here. The first collector to ask finds out for all."""
+        node, group = self._node, "batches" if method == self._lib.WATCH_BATCHES else "changes"
+        self.tidy()  # what was left while no hook was attached is out of date
+        if node.tried & method:
+            return bool(node.proven & method) and self.attach(group)
+        node.gathered_pages = self.gathered_pages
+        with contextlib.suppress(OSError), _on_one_cpu():
+            is_ready = group == "changes" or ("prog:copy" in self._fds and _tried(self._find_layout))
+            if is_ready and self.attach(group) and _tried(lambda: self._sees_a_spike(method)):
+                node.proven |= method
+        node.tried |= method
+        if not node.proven & method:
+            self._detach(group)
+        return bool(node.proven & method)
+
+    def attach(self, group: str) -> bool:
+        if group not in self._attached:
+            names = [name.replace("prog:", "link:") for name in self._fds if name.startswith(f"prog:{group}.")]
+            shared = self._registry.ids() if names else {}
+            self._attached[group] = bool(names) and all(self._link(name, shared.get(name)) for name in names)
+            if not self._attached[group]:
+                self._detach(group)
+            elif names:
+                self._registry.publish(self._fds, shared)
+        return self._attached[group]
+
+    def _link(self, name: str, shared_id: int | None) -> bool:
+        fd = None if shared_id is None else open_by_id(name, shared_id)
+        deadline = time.monotonic() + _DETACHING_S
+        while fd is None or fd < 0:
+            fd = self._lib.bpf_raw_tracepoint_open(ffi.NULL, self._fds[name.replace("link:", "prog:")])
+            if fd < 0:  # the last holder's link has lost its id before it leaves the hook
+                if ffi.errno not in (errno.EBUSY, errno.EEXIST) or time.monotonic() > deadline:
+                    return False
+                time.sleep(0.002)
+        self._fds[name] = fd
+        return True
+
+    def _detach(self, group: str) -> None:
+        for name in [name for name in self._fds if name.startswith(f"link:{group}.")]:
+            os.close(self._fds.pop(name))
+
+    def sweep(self, cgroup_fd: int, handle: int = 0) -> None:
+        """Bring a memcg's watches up to date with all its CPUs. The watch named also gets the kernel's own peaks."""
+        self._run("sweep", cgroup_fd, handle)
+
+    def tidy(self) -> None:
+        self._run("tidy")
+
+    def _run(self, name: str, *arguments: int) -> None:
+        if f"prog:{name}" not in self._fds:
+            return
+        context = ffi.new("uint64_t[2]", arguments)
+        options = ffi.new("struct bpf_test_run_opts *", {"ctx_in": context, "ctx_size_in": ffi.sizeof(context)})
+        options.sz = ffi.sizeof(options[0])
+        self._lib.bpf_prog_test_run_opts(self._fds[f"prog:{name}"], options)
+
+    def _copy_counters(self) -> Any:
+        layout = ffi.new("struct layout *")
+        self._run("copy")
+        self._lib.bpf_map_lookup_elem(self._fds["map:layouts"], ffi.new("uint32_t *"), layout)
+        return layout
+
+    def _find_layout(self) -> bool:
+        """Counters that move alike, as the page cache's does with shared memory, come before the one we want."""
+        before = self._copy_counters()
+        with _touched(_ANON, mmap.MAP_PRIVATE) as pages, _touched(_SHMEM, mmap.MAP_SHARED) as shared:
+            shared.madvise(mmap.MADV_DONTNEED)  # or they would count as mapped too
+            pages.madvise(mmap.MADV_FREE, 0, _LAZY * mmap.PAGESIZE)
+            layout = self._copy_counters()
+        moved = [(8 * at, now - then) for at, (now, then) in enumerate(zip(layout.copy, before.copy, strict=True))]
+        for name, amount, is_event in ("anon_at", _ANON, False), ("shmem_at", _SHMEM, False), ("lazy_at", _LAZY, True):
+            found = [
+                at for at, change in moved if abs(change - amount) < _SLACK and (at >= layout.events_at) == is_event
+            ]
+            if not found:
+                return False
+            setattr(layout, name, found[-1])
+        return bool(self._lib.bpf_map_update_elem(self._fds["map:layouts"], ffi.new("uint32_t *"), layout, 0) == 0)
+
+    def _sees_a_spike(self, method: int) -> bool:
+        node = self._node
+        with self._as_prover(method):
+            with _touched(1, mmap.MAP_PRIVATE):  # so that what came before is seen first
+                pass
+            node.anon_pages = node.shmem_pages = node.lazy_pages = node.peak_pages = 0
+            with _touched(_ANON, mmap.MAP_PRIVATE):
+                pass
+            return bool(abs(node.peak_pages - _ANON) < _SLACK)
+
+
+def _tried(trial: Callable[[], bool]) -> bool:
+    """Another process of our memcg can come between."""
+    return any(trial() for _ in range(_TRIES))
+
+
+def _touched(pages: int, sharing: int) -> mmap.mmap:
+    block = mmap.mmap(-1, pages * mmap.PAGESIZE, sharing)
+    with contextlib.suppress(OSError):  # the kernel has none
+        block.madvise(mmap.MADV_NOHUGEPAGE)
+    block[:: mmap.PAGESIZE] = b"x" * pages
+    return block
+
+
+@contextlib.contextmanager
+def _on_one_cpu() -> Iterator[None]:
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {library().sched_getcpu()})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
