@@ -13,11 +13,12 @@ from jobacct.collector.core.record import LIVE_STATES, Cpu, Exit, State, StepRec
 _P = TypeVar("_P", StepRecord, Usage)
 
 # What a process brings upon itself. Any other signal was somebody's decision to end it.
-_CRASHES = {
+CRASHES = {
     getattr(signal, f"SIG{name}")
     for name in ["SEGV", "BUS", "ILL", "FPE", "ABRT", "SYS", "TRAP", "PIPE", "XCPU", "XFSZ"]
 }
 _SLACK_S = 0.01  # a process is still charged for a moment after it has been reaped
+_SAME_PEAK = 1.01  # a peak that rose by less is still the one that the checkpoint describes
 _OVERRUN = "processes outlived the step: the cgroup's counters are from its end, but other figures may include them"
 
 
@@ -73,6 +74,10 @@ def conclude(checkpoint: StepRecord, counters: Figures, exits: Exits, unwatched:
     if kills := checkpoint.memory.oom_kills:  # a cgroup does not count those that the collector killed
         record.memory.oom_kills = max(kills, record.memory.oom_kills or 0)
     quality.sources = quality.sources | sources_of(counters)
+    if unwatched:
+        _bound_the_unwatched(record, counters)
+    if (record.memory.peak_bytes or 0) > _SAME_PEAK * (checkpoint.memory.peak_bytes or 0):
+        _forget_the_moment(record, counters)
     quality.notes = [*notes, unwatched.value] if unwatched else notes
     record.reason, record.exit = exits.reason or record.reason, Exit()
     if exits.end_unix_s is not None:
@@ -82,6 +87,28 @@ def conclude(checkpoint: StepRecord, counters: Figures, exits: Exits, unwatched:
     out_of_memory = record.oom or record.memory.oom_kills
     record.state = "OUT_OF_MEMORY" if out_of_memory else exits.verdict or state_of(record.exit)
     return record
+
+
+def _bound_the_unwatched(record: StepRecord, counters: Figures) -> None:
+    """The checkpoint's bound says nothing of the time after it, but the cgroup's own peak does."""
+    memory, sources = record.memory, record.quality.sources
+    if "memory.peak_bound_bytes" in counters:
+        return
+    charged, source = counters.get("memory.charged_peak_bytes", (0, "sampled"))
+    if source == "exact" and memory.peak_bytes is not None and charged >= memory.peak_bytes:
+        memory.peak_bound_bytes, sources["memory.peak_bound_bytes"] = int(charged), "attributed"
+    else:
+        memory.peak_bound_bytes = None
+        sources.pop("memory.peak_bound_bytes", None)
+
+
+def _forget_the_moment(record: StepRecord, counters: Figures) -> None:
+    """The checkpoint's time and holders are those of a lower peak."""
+    record.memory.peak_processes = None
+    for name in ("peak_at_s", "peak_shared_bytes"):
+        if f"memory.{name}" not in counters:
+            setattr(record.memory, name, None)
+            record.quality.sources.pop(f"memory.{name}", None)
 
 
 def supersedes(new: StepRecord, old: StepRecord) -> bool:
@@ -142,12 +169,12 @@ def _worst(exits: Iterable[Exit]) -> Exit:
     """A crash decides, then any other signal, and otherwise the highest code. Success needs every task's word."""
 
     def badness(exit: Exit) -> tuple[int, ...]:
-        return exit.signal in _CRASHES, bool(exit.signal), exit.code or 0, exit.code is None
+        return exit.signal in CRASHES, bool(exit.signal), exit.code or 0, exit.code is None
 
     return max(exits, key=badness, default=Exit())
 
 
 def state_of(exit: Exit) -> State:
     if exit.signal:
-        return "FAILED" if exit.signal in _CRASHES else "CANCELLED"
+        return "FAILED" if exit.signal in CRASHES else "CANCELLED"
     return "LOST" if exit.code is None else "FAILED" if exit.code else "COMPLETED"

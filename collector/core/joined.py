@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jobacct.collector.core.identity import JOB_KEYS, ONE_NODE_STEPS, SLURMS_OWN_STEPS, agreed
-from jobacct.collector.core.record import Exit, ListedStep, Quality, Request, StepRecord
+from jobacct.collector.core.record import Exit, ListedStep, Request, StepRecord
 from jobacct.collector.core.text import clipped
 
 _MOST_NOTES = 20
@@ -55,7 +55,7 @@ def step_record(
         record.request = replace(record.request, nodes=1)
     if gap:
         record.request = Request(nodes=gap.node_count)  # the nodes' shares do not add up to the step's
-        record.quality = _lacking(record.quality, [gap])
+        record = _lacking(record, [gap])
     if listed:
         record.name = identity.name if record.step in SLURMS_OWN_STEPS else listed.name
         record.request = _either(listed.request, record.request)
@@ -80,13 +80,14 @@ def job_record(
     record = with_identity(measured, identity)
     record.user, record.uid, record.request = identity.user, identity.uid, _held(parts)
     if gaps:
-        record.quality = _lacking(record.quality, gaps)
+        record = _lacking(record, gaps)
     if not allocation:
         return record
     record.allocation, record.request = allocation.allocation, _either(allocation.request, record.request)
     record.node, record.state, record.reason = allocation.node, allocation.state, allocation.reason or record.reason
     if record.exit == Exit() or all(part.step != "batch" for part in parts):
         record.exit = allocation.exit
+    record.memory = replace(record.memory, peak_at_s=_peak_since(allocation.start_unix_s, measured))
     record.start_unix_s, record.end_unix_s = allocation.start_unix_s, allocation.end_unix_s
     record.suspended_s = allocation.suspended_s
     if (whole_s := allocation.elapsed_s) is not None:  # Slurm counts whole seconds, which is crude for a short job
@@ -97,6 +98,12 @@ def job_record(
         note = f"no step ran on {idle}, so the figures, energy included, leave that out"
         record.quality = replace(record.quality, notes=[*record.quality.notes, note])
     return record
+
+
+def _peak_since(start_unix_s: float | None, measured: StepRecord) -> float | None:
+    if start_unix_s is None or measured.start_unix_s is None or measured.memory.peak_at_s is None:
+        return None
+    return round(max(measured.start_unix_s - start_unix_s + measured.memory.peak_at_s, 0), 6)
 
 
 def _held(parts: Sequence[StepRecord]) -> Request:
@@ -115,8 +122,11 @@ def _either(first: Request, second: Request) -> Request:
     return replace(second, **{key: value for key, value in first.to_dict().items() if value is not None})
 
 
-def _lacking(quality: Quality, gaps: Sequence[Gap]) -> Quality:
-    """Every figure is then a lower bound."""
+def _lacking(record: StepRecord, gaps: Sequence[Gap]) -> StepRecord:
+    """Every figure is then a lower bound, and the peak has no upper one."""
+    quality = record.quality
     notes = list(dict.fromkeys([*quality.notes, *map(str, gaps[:_MOST_NOTES])]))
     notes += [f"{len(gaps) - _MOST_NOTES} more steps lack records"] * (len(gaps) > _MOST_NOTES)
-    return replace(quality, complete=False, notes=notes, sources=dict.fromkeys(quality.sources, "sampled"))
+    quality = replace(quality, complete=False, notes=notes, sources=dict.fromkeys(quality.sources, "sampled"))
+    quality.sources.pop("memory.peak_bound_bytes", None)
+    return replace(record, quality=quality, memory=replace(record.memory, peak_bound_bytes=None))

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.figures import FIGURES, merged_by
 from jobacct.collector.core.identity import agreed, shared_identity
+from jobacct.collector.core.job_peak import PEAK, PEAK_KEYS, merge_peak
 from jobacct.collector.core.record import (
     LIVE_STATES,
     CommandTotal,
@@ -22,9 +23,9 @@ from jobacct.collector.core.record import (
     State,
     StepRecord,
 )
+from jobacct.collector.core.spans import highest, hull, new_shares, span_of
 
 T = TypeVar("T")
-_Span = tuple[float, float]
 
 _STATES: tuple[State, ...] = (  # the worst first
     *LIVE_STATES,
@@ -45,8 +46,8 @@ def merge_records(records: Iterable[StepRecord]) -> StepRecord:
     merged.quality = _quality(parts)
     for key in merged_by("sum"):
         _set(merged, key, _total(_values(parts, key)))
-    _merge_levels(merged, parts)
     _merge_times(merged, parts)
+    _merge_levels(merged, parts)
     _merge_energy(merged, parts)
     for key in merged_by("worst node"):
         _set(merged, key, _most(_total(_values(node, key)) for node in _by_node(parts)))
@@ -140,9 +141,12 @@ def _merge_levels(merged: StepRecord, parts: list[StepRecord]) -> None:
     nodes = _by_node(parts)
     live = _by_node([part for part in parts if part.state in LIVE_STATES]) or nodes
     for key in merged_by("peak", "limit", "latest"):
-        _set(merged, key, _total(_at_once(node, key) for node in (live if FIGURES[key].merge == "latest" else nodes)))
-    peaks = merged_by("peak")
-    summed = [key for key in peaks if (bound := attrgetter(key)(merged)) and bound > max(_values(parts, key))]
+        if key not in PEAK_KEYS:
+            among = live if FIGURES[key].merge == "latest" else nodes
+            _set(merged, key, _total(_at_once(node, key) for node in among))
+    summed = [PEAK] if merge_peak(merged, nodes) else []
+    peaks = (key for key in merged_by("peak") if key not in PEAK_KEYS)
+    summed += (key for key in peaks if (bound := attrgetter(key)(merged)) and bound > max(_values(parts, key)))
     if summed:
         merged.quality.notes.append(
             f"these are upper bounds, sums of peaks that need not have coincided: {', '.join(summed)}"
@@ -153,19 +157,7 @@ def _merge_levels(merged: StepRecord, parts: list[StepRecord]) -> None:
 
 def _at_once(node: list[StepRecord], key: str) -> Any:
     """The largest sum of `key` over parts of one node that were running at the same instant."""
-    events = []
-    for part, value in zip(node, _values(node, key), strict=True):
-        if value is None:
-            return None
-        start, end = _span(part) or (-math.inf, math.inf)
-        if part.end_unix_s is None:  # it may have gone on after it was last seen
-            end = math.inf
-        events += [(start, 1, value), (end, 0 if end > start else 2, -value)]  # at one instant, ends go first
-    level = highest = 0
-    for _, _, change in sorted(events):
-        level += change
-        highest = max(highest, level)
-    return highest
+    return None if None in _values(node, key) else highest(node, attrgetter(key)).level
 
 
 def _merge_times(merged: StepRecord, parts: list[StepRecord]) -> None:
@@ -176,7 +168,7 @@ def _merge_times(merged: StepRecord, parts: list[StepRecord]) -> None:
     steps = _groups(parts, attrgetter("job", "step"))
     if len(steps) == 1:
         merged.limits.time_s = _most(_values(parts, "limits.time_s"))
-    shares = [1.0] if len(steps) == 1 else _new_shares([_hull(list(map(_span, step))) for step in steps])
+    shares = [1.0] if len(steps) == 1 else new_shares([hull(list(map(span_of, step))) for step in steps])
     if shares is not None:
         merged.elapsed_s = _weighted([_most(_values(step, "elapsed_s")) for step in steps], shares)
         merged.suspended_s = _weighted([_most(_values(step, "suspended_s")) for step in steps], shares)
@@ -187,7 +179,7 @@ def _merge_energy(merged: StepRecord, parts: list[StepRecord]) -> None:
     energy, notes, nodes = merged.energy, merged.quality.notes, _by_node(parts)
     joules = []
     for node in nodes:
-        shares = [1.0] if len(node) == 1 else _new_shares([_span(part) for part in node])
+        shares = [1.0] if len(node) == 1 else new_shares([span_of(part) for part in node])
         joules.append(_weighted(_values(node, "energy.node_joules"), shares or [1.0] * len(node)))
         if joules[-1] and (shares is None or any(0 < share < 1 for share in shares)):
             notes.append(
@@ -201,7 +193,7 @@ def _merge_energy(merged: StepRecord, parts: list[StepRecord]) -> None:
             f"energy.node_joules is unknown on {len(joules) - len(measured)} of {len(joules)} nodes; "
             f"the others used {math.fsum(measured):.0f} J"
         )
-    latest = (max(node, key=lambda part: (_span(part) or (0, 0))[1]) for node in nodes)
+    latest = (max(node, key=lambda part: (span_of(part) or (0, 0))[1]) for node in nodes)
     energy.node_watts = _total(_values(latest, "energy.node_watts"))
     energy.coverage = _mean(_values(parts, "energy.coverage"), _values(parts, "elapsed_s"))
     energy.source = _names(_values(parts, "energy.source"))
@@ -217,38 +209,11 @@ def _commands(parts: list[StepRecord]) -> list[CommandTotal]:
             peak_rss_bytes=_most(_values(same, "peak_rss_bytes")),
             read_bytes=_total(_values(same, "read_bytes")),
             write_bytes=_total(_values(same, "write_bytes")),
+            script=same[0].script,
         )
-        for same in _groups((command for part in parts for command in part.commands), attrgetter("comm"))
+        for same in _groups((command for part in parts for command in part.commands), attrgetter("comm", "script"))
     ]
-    return sorted(totals, key=lambda total: (-(total.cpu_s or 0), total.comm))
-
-
-def _span(part: StepRecord) -> _Span | None:
-    """From the start to the end, or to the latest reading. None if that is unknown or the clock was set back."""
-    start, end = part.start_unix_s, part.end_unix_s
-    if start is not None and end is None and part.elapsed_s is not None:
-        end = start + part.elapsed_s + (part.suspended_s or 0)
-    return None if start is None or end is None or end < start else (start, end)
-
-
-def _hull(spans: Sequence[_Span | None]) -> _Span | None:
-    times = [time for span in spans if span for time in span]
-    return None if None in spans else (min(times), max(times))
-
-
-def _new_shares(spans: Sequence[_Span | None]) -> list[float] | None:
-    """For each span, the share of it that no earlier one covers. None if any is unknown."""
-    known = [span for span in spans if span is not None]
-    if len(known) < len(spans):
-        return None
-    shares, reached = [0.0] * len(known), -math.inf
-    for index, (start, end) in sorted(enumerate(known), key=lambda item: (item[1][0], -item[1][1])):
-        if start >= reached:
-            shares[index] = 1.0
-        elif end > reached:
-            shares[index] = (end - reached) / (end - start)
-        reached = max(reached, end)
-    return shares
+    return sorted(totals, key=lambda total: (-(total.cpu_s or 0), total.comm, total.script or ""))
 
 
 def _by_node(parts: Iterable[StepRecord]) -> list[list[StepRecord]]:

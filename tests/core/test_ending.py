@@ -6,7 +6,7 @@ import pytest
 
 from jobacct.collector.core.ending import Exits, TaskEnd, Unwatched, conclude, supersedes
 from jobacct.collector.core.figures import FIGURES
-from jobacct.collector.core.record import Exit, StepRecord
+from jobacct.collector.core.record import Exit, Memory, PeakProcess, StepRecord
 from tests.support.history import running, step
 
 CHECKPOINT = running(step(start=1000.0, tasks=[]), 5.0)
@@ -65,3 +65,16 @@ def test_every_number_of_a_section_is_declared_with_the_unit_in_its_name():
     assert numbers - FIGURES.keys() == {"exit.code", "exit.signal", "container.id", "energy.coverage", *asked}
     for key, figure in FIGURES.items():
         assert figure.unit == "count" or key.endswith("_s" if figure.unit == "seconds" else figure.unit)
+
+
+def test_an_unwatched_end_keeps_only_what_is_still_true_of_the_peak():
+    holders = [PeakProcess(comm="hog")]
+    seen = replace(CHECKPOINT, memory=Memory(100, peak_bound_bytes=120, peak_at_s=2, peak_processes=holders))
+
+    def after(counters):
+        memory = conclude(seen, counters, Exits(), Unwatched.KILLED).memory
+        return memory.peak_bound_bytes, memory.peak_at_s, memory.peak_processes
+
+    assert after({}) == (None, 2, holders)
+    assert after({"memory.charged_peak_bytes": (500, "exact")}) == (500, 2, holders)
+    assert after({"memory.peak_bytes": (300, "sampled")}) == (None, None, None)

@@ -115,6 +115,17 @@ def test_commands_merge_by_name():
     assert merged.commands == [CommandTotal("ld", 5, 4.0, 70, 2, None), first.commands[0]]
 
 
+def test_scripts_keep_their_own_totals():
+    first = part("a", commands=[CommandTotal("sh", 2, 3.0, script="a.sh"), CommandTotal("sh", 1, 2.0)])
+    second = part("b", commands=[CommandTotal("sh", 1, 1.0, script="b.sh"), CommandTotal("sh", 1, 1.0, script="a.sh")])
+    totals = merge_records([first, second]).commands
+    assert [(total.script, total.count, total.cpu_s) for total in totals] == [
+        ("a.sh", 3, 4),
+        (None, 1, 2),
+        ("b.sh", 1, 1),
+    ]
+
+
 def test_one_record_and_none():
     assert merge_records([part()]) == part()
     assert "7.0 on a was given 2 times, and is counted as often" in merge_records([part(), part()]).quality.notes
@@ -153,5 +164,7 @@ def test_no_figure_of_the_record_is_dropped():
     data = part(suspended_s=1).to_dict()
     for section in sections:
         data[section] = {key: "x" if key in ("source", "model") else 1 for key in data[section]}
-    merged = merge_records([StepRecord.from_dict(data), StepRecord.from_dict(data | {"node": "b"})]).to_dict()
+    data["memory"]["peak_processes"] = [{"comm": "x"}]
+    large = data | {"node": "b", "memory": data["memory"] | {"peak_bytes": 100}}
+    merged = merge_records([StepRecord.from_dict(data), StepRecord.from_dict(large)]).to_dict()
     assert [(section, key) for section in sections for key, value in merged[section].items() if value is None] == []
