@@ -99,7 +99,8 @@ def main(args: argparse.Namespace) -> int:
                 opening = ",\n"
             print("[]" if opening == "[\n" else "\n]")
             return 0
-        lines = (sacct.row(job, record, wanted.window if args.truncate else None) for job, record in rows)
+        made = (sacct.row(job, record, wanted.window if args.truncate else None) for job, record in rows)
+        lines = _with_excess_explained(history, made, ",".join(args.format or [columns]))
         if args.csv and not args.helpformat:
             _print_csv(args, lines, columns)
         else:
@@ -163,6 +164,19 @@ def _rows(
         history.warn(f"steps or nodes are missing from job{'s' * (lacking > 1)} {which}; -o JobID,Notes%-80 says which")
     if not job and os.isatty(2) and not (args.jobs or args.starttime or args.endtime):
         history.warn("no such job has run since midnight; -S now-7days looks further back")
+
+
+def _with_excess_explained(history: History, lines: Iterator[sacct.AcctRow], spec: str) -> Iterator[sacct.AcctRow]:
+    """A cell has no room for a cause, so one warning follows the table."""
+    columns, first = {column.name for column in parse_format(spec, sacct.FIELDS)}, None
+    for line in lines:
+        if not first and sacct.passes_request(line, columns):
+            first = ".".join(filter(None, (line.label, line.step)))
+        yield line
+    if first:
+        history.warn(
+            f"an efficiency over 100% is more than was asked for; 'jobacct report {first}' says what allowed it"
+        )
 
 
 def _print_csv(args: argparse.Namespace, rows: Iterator[StepRecord], default: str) -> None:

@@ -65,7 +65,8 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     parser.add_argument("job", metavar="JOB[.STEP]", help="the job, or one step of it; 'last' is your latest job")
     parser.add_argument("-u", "--user", action="append", metavar="USER", help="look only among this user's jobs")
-    parser.add_argument("--earlier", type=count, default=0, metavar="N", help="if the id was reused, go N runs back")
+    back = "go N runs back, if the id was reused; with 'last', N jobs back"
+    parser.add_argument("--earlier", type=count, default=0, metavar="N", help=back)
 
 
 @contextlib.contextmanager
@@ -74,8 +75,9 @@ def open_job(args: argparse.Namespace) -> Iterator[tuple[History, Job]]:
     job_id, step = parse_job_step(args.job)
     with open_history(args, args.user or ([str(os.geteuid())] if job_id == "last" else None)) as history:
         if job_id == "last" and not any(history.jobs(Selection(frozenset([job_id])))):
-            job_id = history.last_job()
-        yield history, history.job(job_id, step, args.earlier)
+            yield history, history.last_job(step, args.earlier)
+        else:
+            yield history, history.job(job_id, step, args.earlier)
 
 
 def print_lines(lines: Iterable[str]) -> None:

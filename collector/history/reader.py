@@ -123,12 +123,24 @@ class History:
             raise NoSuchJobError(f"job {label} has no step on record; 'jobacct acct -j {label}' has Slurm's account")
         return run
 
-    def last_job(self) -> str:
-        """The id of the job that started last."""
-        starts = ((start, job_id) for view in self._views.values() for job_id, start, _ in view.jobs(Selection()))
-        if not (last := max(starts, default=None)):
+    def last_job(self, step: str | None = None, earlier: int = 0) -> Job:
+        """The job that started last, or the one `earlier` before it; with `step`, that step of it alone."""
+        firsts = sorted(start for view in self._views.values() for _, start, _ in view.jobs(Selection()))
+        reach = earlier + 1
+        while True:  # the index has only each id's first start, which tells how far back to read
+            since = firsts[-reach] if reach < len(firsts) else None
+            runs = [run for run in self.jobs(Selection(since=since)) if run.steps and _begun(run) >= (since or 0)]
+            if len(runs) > earlier or since is None:
+                break
+            reach *= 2
+        if not runs:
             raise NoSuchJobError("the history has no job of yours; run one with 'jobacct run -- COMMAND'")
-        return last[1]
+        if earlier >= len(runs):
+            raise NoSuchJobError(f"the history has {len(runs)} job(s) of yours; --earlier must be less than that")
+        run = sorted(runs, key=_begun)[-1 - earlier]
+        if step is not None and step not in run.steps:
+            raise NoSuchJobError(f"job {job_label(run.identity)} has no step {step} on record")
+        return run if step is None else run.only(step)
 
     def details(self, part: Stored) -> Details:
         plain = self._views[part.place].details(part.name)
@@ -137,6 +149,11 @@ class History:
         except InputError as error:
             self.warn(f"the series and tree of step {part.name} were left out: {error}")
             return Details()
+
+
+def _begun(job: Job) -> float:
+    """Outside Slurm, each step is a command that the user has just run."""
+    return (min if job.scheduled else max)(start_of(part.record) for part in job.parts)
 
 
 def _times_in(record: StepRecord) -> list[float | None]:

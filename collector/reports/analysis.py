@@ -1,17 +1,21 @@
 """Everything that a report says about a job, worked out once for the text, the JSON and the page."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from jobacct.collector.core.allocation import requested
 from jobacct.collector.core.ending import start_of
-from jobacct.collector.core.record import StepRecord
+from jobacct.collector.core.record import Process, StepRecord
 from jobacct.collector.history.details import Details
 from jobacct.collector.history.jobs import Job, Stored
-from jobacct.collector.reports import curves, findings
+from jobacct.collector.reports import curves, efficiency, findings, ratios
 from jobacct.collector.reports.cost import CommandTotals
-from jobacct.collector.reports.findings import Finding
+from jobacct.collector.reports.finding import LEVELS, Finding, folded
+from jobacct.collector.reports.kills import hidden_kills, killed_process
+from jobacct.collector.reports.memory_advice import advise_memory
+from jobacct.collector.reports.need import NodeUse, node_uses, peak_is_reliable
 from jobacct.collector.reports.suggestions import Suggestion, ran_under_slurm, suggest
 
 _MOST_IN_DETAIL = 6
@@ -28,13 +32,12 @@ class Analysis:
     @property
     def cpu_efficiency(self) -> float | None:
         """CPU time over the CPU time that was requested. Neither efficiency is known if a part has no record."""
-        used, cpus = findings.cores_used(self.job.total), requested(self.job.total).cpus
-        return used / cpus if used is not None and cpus and not self.job.gaps else None
+        return None if self.job.gaps else ratios.cpu_efficiency(self.job.total, requested(self.job.total).cpus)
 
     @property
     def memory_efficiency(self) -> float | None:
         peak, limit = self.job.total.memory.peak_bytes, requested(self.job.total).mem_bytes
-        is_known = not self.job.gaps and findings.peak_is_reliable(self.job.total)
+        is_known = not self.job.gaps and peak_is_reliable(self.job.total)
         return peak / limit if peak is not None and limit and is_known else None
 
     @property
@@ -63,17 +66,41 @@ def analyse(job: Job, details_of: Callable[[Stored], Details]) -> Analysis:
     largest = max(parts, key=lambda part: part.record.memory.peak_bytes or 0)
     ranked = sorted(parts, key=lambda part: (part is not largest, -(part.record.cpu.total_s or 0)))
     commands, detailed = CommandTotals(), []
+    killed: dict[str, list[Process]] = defaultdict(list)
     for place, part in enumerate(ranked):
         details = details_of(part)
         commands.add(part.record, details)
+        killed[part.record.step] += hidden_kills(part.record, details.processes)
         if place < _MOST_IN_DETAIL:
             detailed.append((part.record, details))
     detailed.sort(key=lambda pair: start_of(pair[0]))
     series = detailed[0][1].series if len(parts) == 1 else []
     cores = curves.rates(series, "cpu_s") if len(series) >= curves.ENOUGH_POINTS else []
+    nodes = node_uses(job)
+    memory = advise_memory(job, nodes)
+    found = _findings(job, nodes, killed, cores, memory.mib)
+    return Analysis(job, found, suggest(job, cores, memory), commands, detailed)
+
+
+def _findings(
+    job: Job,
+    nodes: list[NodeUse],
+    killed: dict[str, list[Process]],
+    cores: list[curves.Segment],
+    advised_mib: int | None,
+) -> list[Finding]:
+    """The gravest first."""
     slurm = ran_under_slurm(job)
-    found = [finding for step in job.steps.values() for finding in findings.of_step(step.record, slurm)]
-    found += findings.of_job(job.total, job.gaps)
-    found += () if job.gaps else findings.of_request(job.total, cores)  # what is missing would look like waste
-    found.sort(key=lambda finding: findings.LEVELS.index(finding.level))
-    return Analysis(job, found, suggest(job, cores), commands, detailed)
+    carried: dict[str, int] = defaultdict(int)  # on each step's worst node
+    for node in nodes:
+        for record, size in zip(node.parts, node.carried(), strict=True):
+            carried[record.step] = max(carried[record.step], size)
+    found: list[Finding] = []
+    for name, step in job.steps.items():
+        found += findings.of_step(step.record, slurm, carried[name])
+        if killed[name] and step.record.state == "COMPLETED":
+            found.append(killed_process(name, killed[name]))
+    found = [*folded(found), *findings.of_job(job.total, job.gaps)]
+    if not job.gaps:  # what is missing would look like waste
+        found += *efficiency.of_cpus(job.total, cores), *efficiency.of_memory(job.total, nodes, advised_mib)
+    return sorted(found, key=lambda finding: LEVELS.index(finding.level))

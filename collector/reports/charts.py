@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from jobacct.collector.core.ending import wall_s
+from jobacct.collector.core.memory_text import holders_text
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.core.text import format_bytes, format_seconds
 from jobacct.collector.history.details import Details, Fold
 from jobacct.collector.reports.curves import ENOUGH_POINTS, Segment, levels, power, rates, spread, unbroken
-from jobacct.collector.reports.findings import cpus_text, end_is_unseen
 from jobacct.collector.reports.lanes import Span
+from jobacct.collector.reports.ratios import cpus_text, end_is_unseen
 
 _TIME_STEPS = (15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 # A limit further above the curve than this is named but not drawn, or it would flatten the curve.
@@ -30,12 +32,19 @@ class Curve(NamedTuple):
     area: str
 
 
+class Dot(NamedTuple):
+    x: float
+    y: float
+    label: str
+
+
 class Chart(NamedTuple):
     title: str
     curves: list[Curve]
     ticks: list[Tick]
     marks: list[Tick]  # levels to rule across the chart
     note: str
+    peak: Dot | None
 
 
 def time_ticks(last_s: float, most: int) -> list[Tick]:
@@ -76,11 +85,13 @@ def _chart(
     curves: list[tuple[str, str, list[Segment]]],
     marks: Sequence[tuple[str, float | None]] = (),
     note: str = "",
+    peak: tuple[float, float] | None = None,
 ) -> Chart | None:
     curves = [curve for curve in curves if curve[2]]
     if not curves:
         return None
     highest = max(segment.value for _, _, segments in curves for segment in segments)
+    highest = max(highest, peak[1]) if peak else highest
     drawn = []
     for label, level in marks:
         if level and level <= _FURTHEST_LIMIT * highest:
@@ -102,7 +113,11 @@ def _chart(
     for label, style, segments in curves:
         lines, areas = zip(*map(paths, unbroken(segments)), strict=True)
         shapes.append(Curve(label, style, "".join(lines), "".join(areas)))
-    return Chart(title, shapes, ticks, [Tick(round(100 * level / top, 2), label) for label, level in drawn], note)
+    dot = None
+    if peak:
+        x, y = min(max(peak[0] / last_s, 0), 1), peak[1] / top
+        dot = Dot(round(100 * x, 2), round(100 * y, 2), f"{format_bytes(peak[1])} at {format_seconds(peak[0])}")
+    return Chart(title, shapes, ticks, [Tick(round(100 * level / top, 2), label) for label, level in drawn], note, dot)
 
 
 def duration(record: StepRecord, details: Details) -> float:
@@ -127,19 +142,21 @@ def charts(record: StepRecord, details: Details, spans: list[Span], last_s: floa
 
     limit, cpus = record.limits.mem_bytes, record.limits.cpus
     limits = [(f"limit of {format_bytes(limit)}", limit)]
+    peak, peak_at_s, holders = record.memory.peak_bytes, record.memory.peak_at_s, holders_text(record.memory)
+    dot = (peak_at_s, peak) if peak and peak_at_s is not None else None
+    who = f"The largest at the peak: {holders}." if holders else ""
     if estimate:
         resident = held(lambda span: span.item.peak_rss_bytes)
-        peak = record.memory.peak_bytes
         memory_note = "Too few samples: estimated from the processes' RSS"
         # A sum of RSS counts shared pages many times over: it gives the shape, and the measured peak the height.
         if peak and (highest := max((segment.value for segment in resident), default=0)) > 0:
             resident = [segment._replace(value=segment.value * peak / highest) for segment in resident]
             memory_note += ", scaled to the peak"
-        marks = [*limits, (f"measured peak: {format_bytes(peak)}", peak)]
-        memory = _chart("Memory", "B", last_s, [("estimate", "one", resident)], marks, f"{memory_note}.")
+        marks = limits if dot else [*limits, (f"measured peak: {format_bytes(peak)}", peak)]
+        memory = _chart("Memory", "B", last_s, [("estimate", "one", resident)], marks, f"{memory_note}. {who}", dot)
     else:
         in_use = [("page cache", "two", levels(series, "cache_bytes")), ("in use", "one", levels(series, "peak_bytes"))]
-        memory = _chart("Memory", "B", last_s, in_use, limits)
+        memory = _chart("Memory", "B", last_s, in_use, limits, who, dot)
     throttled = rates(series, "throttled_s") if record.cpu.throttled_s and not estimate else []
     cores = [("cores busy", "one", rate("cpu_s")), ("throttled", "two", throttled)]
     io = [("read", "one", rate("read_bytes")), ("written", "two", rate("write_bytes"))]
@@ -161,5 +178,8 @@ def charts(record: StepRecord, details: Details, spans: list[Span], last_s: floa
 def sampling_text(details: Details) -> str:
     points = details.series
     if len(points) < 2:
-        return "no periodic sample; a smaller --freq gives measured curves"
-    return f"{len(points)} points, one every {format_seconds(points[-1].time_s / len(points))}"
+        return "no periodic sample"
+    gaps = [later.time_s - earlier.time_s for earlier, later in pairwise(points)]
+    gaps = gaps[:-1] or gaps  # the last point is the step's end, whenever that came
+    least, most = format_seconds(min(gaps)), format_seconds(max(gaps))
+    return f"{len(points)} points, {f'about {most}' if max(gaps) <= 1.25 * min(gaps) else f'{least} to {most}'} apart"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import cast
 
-from jobacct.collector.core.commands import OTHER_COMMANDS, add_process
+from jobacct.collector.core.commands import OTHER_COMMANDS, add_process, command_name, script_of
 from jobacct.collector.core.record import LIVE_STATES, CommandTotal, Process, StepRecord
 from jobacct.collector.core.text import format_seconds
 from jobacct.collector.history.details import Details, Fold
@@ -15,6 +15,15 @@ def add_cost(total: CommandTotal, item: Process | Fold | CommandTotal) -> None:
     count = 1 if isinstance(item, Process) else item.number if isinstance(item, Fold) else item.count
     add_process(total, cast(Process, item))
     total.count += count - 1
+
+
+def script_in(item: Process | Fold) -> str | None:
+    """A sum past the tree's cap keeps no arguments."""
+    return script_of(item) if isinstance(item, Process) else None
+
+
+def name_of(item: Process | Fold | CommandTotal) -> str:
+    return command_name(item.comm, item.script if isinstance(item, CommandTotal) else script_in(item))
 
 
 def summed(items: Iterable[Process | Fold | CommandTotal], comm: str = "") -> CommandTotal:
@@ -28,27 +37,33 @@ class CommandTotals:
     """Totals by command over the records that are added, held against their cgroups' CPU time."""
 
     def __init__(self) -> None:
-        self._by_name: dict[str, CommandTotal] = {}
+        self._by_name: dict[tuple[str, str | None], CommandTotal] = {}
         self._records: list[StepRecord] = []
 
     def add(self, record: StepRecord, details: Details) -> None:
         self._records.append(record)
-        kept: dict[str, list[Process | Fold]] = defaultdict(list)
+        found: dict[str, dict[str | None, CommandTotal]] = defaultdict(dict)
         for items in (details.processes, details.folds):
             for item in items:
-                kept[item.comm].append(item)
-        found = {name: summed(same) for name, same in kept.items()}
-        if record.quality.lost_events or not kept or not record.quality.complete:
-            for total in record.commands:  # the tracker's own totals can survive what the tree has lost
-                in_tree_by_name = kept and total.comm == OTHER_COMMANDS
-                if not in_tree_by_name and total.count > found.get(total.comm, CommandTotal()).count:
-                    found[total.comm] = total
-        for name, cost in found.items():
-            add_cost(self._by_name.setdefault(name, CommandTotal(name)), cost)
+                by_script, script = found[item.comm], script_in(item)
+                add_cost(by_script.setdefault(script, CommandTotal(item.comm, script=script)), item)
+        if record.quality.lost_events or not found or not record.quality.complete:
+            # The tracker's own totals can survive what the tree has lost. Either may lack a script that the other
+            # knows, so all of one command's totals come from the same side.
+            tracked: dict[str, dict[str | None, CommandTotal]] = defaultdict(dict)
+            for total in record.commands:
+                if not found or total.comm != OTHER_COMMANDS:
+                    tracked[total.comm][total.script] = total
+            for comm, by_script in tracked.items():
+                if summed(by_script.values()).count > summed(found[comm].values()).count:
+                    found[comm] = by_script
+        for comm, by_script in found.items():
+            for script, cost in by_script.items():
+                add_cost(self._by_name.setdefault((comm, script), CommandTotal(comm, script=script)), cost)
 
     def ranked(self) -> list[CommandTotal]:
         """The costliest first."""
-        return sorted(self._by_name.values(), key=lambda cost: (-(cost.cpu_s or 0), -cost.count, cost.comm))
+        return sorted(self._by_name.values(), key=lambda cost: (-(cost.cpu_s or 0), -cost.count, name_of(cost)))
 
     def top(self, most: int) -> list[CommandTotal]:
         """`ranked`, with all but the first `most` (0: no limit) as one row."""

@@ -6,10 +6,15 @@ from datetime import datetime
 from typing import NamedTuple
 
 from jobacct.collector.core.allocation import requested
+from jobacct.collector.core.memory_text import beside_the_peak, holders_text, shared_text
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.text import clipped, exit_text, format_bytes, format_seconds
 from jobacct.collector.reports.analysis import Analysis
-from jobacct.collector.reports.findings import Finding, cores_used, cpus_text, end_is_unseen, rank_text
+from jobacct.collector.reports.efficiency import cpu_excess, memory_excess, peak_is_a_sum
+from jobacct.collector.reports.finding import Finding, steps_text
+from jobacct.collector.reports.findings import rank_text
+from jobacct.collector.reports.need import is_sampled
+from jobacct.collector.reports.ratios import cores_used, cpus_text, end_is_unseen
 
 _MOST_FINDINGS = 20
 
@@ -55,16 +60,10 @@ def headline(analysis: Analysis) -> Iterator[Headline]:
     request = f"{cpus_text(limits.cpus)} requested" if limits.cpus else "no request"
     remark = "" if used is None else f"{used:.2f} cores busy; {request}"
     if share is not None and limits.cpus:
-        remark = f"{share:.0%} efficiency, of {cpus_text(limits.cpus)}"
+        remark = f"{share:.0%} efficiency, of {cpus_text(limits.cpus)}" + f": {cpu_excess(total)}" * (share > 1)
     yield Headline("CPU time", format_seconds(total.cpu.total_s), remark, share)
 
-    share = analysis.memory_efficiency
-    remark = "no request" if not limits.mem_bytes else f"{format_bytes(limits.mem_bytes)} requested"
-    remark = remark if share is None else f"{share:.0%} efficiency, of {format_bytes(limits.mem_bytes)}"
-    remark += "; sampled" if total.quality.sources.get("memory.peak_bytes") == "sampled" else ""
-    remark += f"; at most {format_bytes(bound)}" if (bound := total.memory.peak_bound_bytes) else ""
-    remark += "; at most, being a sum of peaks" if len(analysis.job.parts) > 1 and _summed(analysis) else ""
-    yield Headline("Peak memory", format_bytes(total.memory.peak_bytes), remark, share)
+    yield from _memory(analysis)
 
     if total.io.read_bytes is not None:
         yield Headline("I/O read", format_bytes(total.io.read_bytes), f"{format_bytes(total.io.write_bytes)} written")
@@ -78,9 +77,33 @@ def headline(analysis: Analysis) -> Iterator[Headline]:
         yield Headline("Energy", _energy_text(node_joules if joules is None else joules), remark)
 
 
-def _summed(analysis: Analysis) -> bool:
-    largest = max(part.record.memory.peak_bytes or 0 for part in analysis.job.parts)
-    return (analysis.job.total.memory.peak_bytes or 0) > largest
+def _memory(analysis: Analysis) -> Iterator[Headline]:
+    job, share = analysis.job, analysis.memory_efficiency
+    memory, asked, sampled = job.total.memory, requested(job.total).mem_bytes, is_sampled(job.total)
+    remark = f"{format_bytes(asked)} requested" if asked else "no request"
+    if share is not None:
+        remark = f"{share:.0%} efficiency, of {format_bytes(asked)}" + f": {memory_excess(job)}" * (share > 1)
+    remark += "; sampled" * sampled
+    if peak_is_a_sum(job):
+        remark += "; a sum of peaks" if sampled or memory.peak_bound_bytes else "; at most, being a sum of peaks"
+    remark += f"; at most {format_bytes(bound)}" if (bound := memory.peak_bound_bytes) else ""
+    yield Headline("Peak memory", format_bytes(memory.peak_bytes), remark, share)
+    for name, size in beside_the_peak(memory):
+        remark = "at most; not in the peak" if name == "tmpfs files" else "not in the peak"
+        yield Headline(name.capitalize(), format_bytes(size), remark)
+
+
+def peak_story(record: StepRecord) -> str:
+    """When the peak was and who held it, as far as that is known."""
+    memory, sentences = record.memory, []
+    shared, holders = shared_text(memory), holders_text(memory)
+    if memory.peak_at_s is not None:
+        sentences.append(f"The peak came at {format_seconds(memory.peak_at_s)}" + f", with {shared}" * bool(shared))
+    elif shared:
+        sentences.append(f"The peak had {shared}")
+    if holders:
+        sentences.append(f"The largest {'then' if sentences else 'at the peak'}, by RSS: {holders}")
+    return " ".join(f"{sentence}." for sentence in sentences)
 
 
 def maxima(step: StepRecord) -> Iterator[str]:
@@ -99,11 +122,11 @@ def maxima(step: StepRecord) -> Iterator[str]:
 
 
 def shown_findings(analysis: Analysis) -> list[Finding]:
-    """The gravest findings, titled with their step if the job has several."""
+    """The gravest findings, titled with their steps if the job has several."""
     found, job = analysis.findings, analysis.job
     shown = [
-        finding._replace(title=f"{finding.title} (step {finding.step})")
-        if finding.step and len(job.steps) > 1
+        finding._replace(title=f"{finding.title} ({steps_text(finding.steps)})")
+        if finding.steps and len(job.steps) > 1
         else finding
         for finding in found[:_MOST_FINDINGS]
     ]

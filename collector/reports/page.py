@@ -12,6 +12,7 @@ from jobacct.collector.core.text import printable
 from jobacct.collector.history.details import Details
 from jobacct.collector.reports import charts, figures
 from jobacct.collector.reports.analysis import Analysis
+from jobacct.collector.reports.cost import name_of
 from jobacct.collector.reports.lanes import spans
 from jobacct.collector.reports.timeline import timeline
 from jobacct.collector.reports.tree_text import bytes_cell, seconds_cell
@@ -32,7 +33,7 @@ def _panel(record: StepRecord, details: Details) -> dict[str, Any]:
     return {
         "record": record,
         "charts": charts.charts(record, details, all_spans, last_s),
-        "names": {span.item.comm for span in all_spans},
+        "names": {name_of(span.item) for span in all_spans},
         "timeline": timeline(all_spans, last_s),
         "chart_ticks": charts.time_ticks(last_s, 7),
         "timeline_ticks": charts.time_ticks(last_s, 12),
@@ -49,7 +50,7 @@ def render_page(analysis: Analysis) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(seconds=seconds_cell, bytes=bytes_cell, grouped="{:,}".format)
+    environment.filters.update(seconds=seconds_cell, bytes=bytes_cell, name=name_of, grouped="{:,}".format)
     job, commands = analysis.job, analysis.commands
     return environment.get_template("page.html.j2").render(
         analysis=analysis,
@@ -60,5 +61,5 @@ def render_page(analysis: Analysis) -> str:
         panels=[_panel(record, details) for record, details in analysis.detailed],
         commands=commands.top(_MOST_COMMANDS),
         all_cpu_s=max(commands.cgroup_cpu_s or 0, commands.total.cpu_s or 0),
-        colours={cost.comm: f"c{index}" for index, cost in enumerate(commands.ranked()[:_COLOURS])},
+        colours={name_of(cost): f"c{index}" for index, cost in enumerate(commands.ranked()[:_COLOURS])},
     )

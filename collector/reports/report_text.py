@@ -30,7 +30,10 @@ def report_lines(analysis: Analysis) -> Iterator[str]:
     yield ", ".join([total.state, *figures.facts(total)])
     yield ""
     for figure in figures.headline(analysis):
-        yield f"  {figure.label:12}{figure.value:>12}   {figure.remark}"
+        first = f"  {figure.label:12}{figure.value:>12}"
+        yield from _wrapped(figure.remark, first, 29) or [first]
+    if story := figures.peak_story(total):
+        yield from ("", *_wrapped(story, "", 2))
     yield from _steps(analysis)
     yield from ("", "Findings")
     for finding in figures.shown_findings(analysis):

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import cast
@@ -17,7 +17,8 @@ from jobacct.collector.core.slurm.formats import FormatOptions, format_count, fo
 from jobacct.collector.core.slurm.table import Field
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.jobs import Job
-from jobacct.collector.reports.findings import cores_used, peak_is_reliable
+from jobacct.collector.reports.need import peak_is_reliable
+from jobacct.collector.reports.ratios import cpu_efficiency
 from jobacct.collector.reports.sacct_times import format_time
 
 DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
@@ -106,8 +107,19 @@ def job_name(line: AcctRow) -> str:
     return os.path.basename(line.command[0]) if line.command else ""
 
 
-def _can_bear(line: AcctRow) -> bool:
-    return not line.lacking and peak_is_reliable(line)
+def _cpu_share(line: AcctRow) -> float | None:
+    return None if line.lacking else cpu_efficiency(line.uncut, _cpus(line))
+
+
+def _memory_share(line: AcctRow) -> float | None:
+    peak, asked = line.memory.peak_bytes, _memory(line)
+    return peak / asked if peak is not None and asked and not line.lacking and peak_is_reliable(line) else None
+
+
+def passes_request(line: AcctRow, columns: Collection[str]) -> bool:
+    """Whether one of these columns shows an efficiency over 100%."""
+    shares = {"CPUEff": _cpu_share, "MemEff": _memory_share}
+    return any((share(line) or 0) > 1 for name, share in shares.items() if name in columns)
 
 
 def _whole(seconds: float | None, factor: int | None = 1) -> int | None:
@@ -154,8 +166,8 @@ def _exit(record: StepRecord, exit: Exit | None) -> str:
     return "" if exit is None or unknown else f"{exit.code or 0}:{exit.signal or 0}"
 
 
-def _percent(used: float | None, granted: float | None) -> str:
-    return f"{used / granted:.1%}" if used is not None and granted else ""
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
 
 
 def _field(name: str, width: int, text: Callable[[AcctRow], str], own: bool = False) -> Field:
@@ -208,9 +220,9 @@ FIELDS = (
     _field("Reason", 22, lambda r: r.reason or "None"),
     _field("SubmitLine", 20, lambda r: shlex.join(r.command)),
     *map(_blank_for_jobs, USAGE_FIELDS),
-    _field("CPUEff", 7, lambda r: _percent(cores_used(r.uncut), None if r.lacking else _cpus(r)), own=True),
+    _field("CPUEff", 7, lambda r: _percent(_cpu_share(r)), own=True),
     _field("KeptBy", 6, lambda r: format_count(r.keeper), own=True),
-    _field("MemEff", 7, lambda r: _percent(r.memory.peak_bytes, _memory(r) if _can_bear(r) else None), own=True),
+    _field("MemEff", 7, lambda r: _percent(_memory_share(r)), own=True),
     _field("Complete", 8, lambda r: "yes" if r.quality.complete else "no", own=True),
     _field("Tags", 30, lambda r: ",".join(f"{key}={value}" for key, value in r.tags.items()), own=True),
     _field("Notes", 40, lambda r: "; ".join(r.quality.notes), own=True),

@@ -6,31 +6,19 @@ Memory and CPUs are for one node: the one that needed most.
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from jobacct.collector.core.allocation import slurm_level
 from jobacct.collector.core.ending import end_of, start_of
 from jobacct.collector.core.identity import SLURMS_OWN_STEPS
 from jobacct.collector.core.nesting import is_slurms
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.core.slurm.formats import format_duration
-from jobacct.collector.core.text import format_bytes, format_seconds
+from jobacct.collector.core.text import format_seconds
 from jobacct.collector.history.jobs import Job
 from jobacct.collector.reports.curves import Segment, quantile
-from jobacct.collector.reports.findings import (
-    THROTTLED_SHARE,
-    WAITING_SHARE,
-    cores_used,
-    cpus_text,
-    peak_is_reliable,
-    share_of_run,
-)
-
-_MIB = 1 << 20
-# The limit also has to hold the program's text, page tables and some cache, however small the peak.
-_LEAST_MARGIN = 64 * _MIB
-_UNTOLD = math.inf  # a need that is unknown, and that no other step's figure may stand in for
-_INCOMPLETE = "a part of the job has no record, so what it needs is unknown"
+from jobacct.collector.reports.memory_advice import INCOMPLETE, MemoryAdvice
+from jobacct.collector.reports.ratios import THROTTLED_SHARE, WAITING_SHARE, cores_used, cpus_text, share_of_run
 
 
 class Suggestion(NamedTuple):
@@ -44,131 +32,59 @@ def ran_under_slurm(job: Job) -> bool:
     return any(is_slurms(part.record) or part.record.request.nodes for part in job.parts)
 
 
-def suggest(job: Job, cores: list[Segment]) -> list[Suggestion]:
-    # Limits are hit by single steps; the nodes' sums add only what steps that ran together used.
-    steps, nodes, slurm = [part.record for part in job.parts], list(job.nodes.values()), ran_under_slurm(job)
-    # Without the plugin, only sacct knows what a step asked for, and only over all its nodes.
-    whole = [step.record for step in job.steps.values() if not step.gap and not step.parts[0].record.request.mem_bytes]
-    share = min(map(_enforced_share, steps + whole))
-    memory_needs = [*(_memory(step, share) for step in steps), *(_memory_used(node, share) for node in nodes)]
-    memory_needs += _memory_after_unseen_kill(job)
-    size, size_reason = max(memory_needs, key=lambda found: found[0])
-    count, count_reason = _cpus_per_task(steps, nodes, cores) if slurm else _cpus_per_node(steps, nodes, cores)
-    if job.gaps:  # what is missing may have needed all that the job had, so only a higher request is safe advice
-        count, count_reason = 0, _INCOMPLETE
-        if size <= (_memory_a_node(job.total) or _UNTOLD):
-            size, size_reason = _UNTOLD, _INCOMPLETE
+def suggest(job: Job, cores: list[Segment], memory: MemoryAdvice) -> list[Suggestion]:
+    slurm = ran_under_slurm(job)
+    count, count_reason = (0, INCOMPLETE) if job.gaps else (_cpus_per_task if slurm else _cpus_per_node)(job, cores)
     early = {"COMPLETED": "", "RUNNING": " so far", "SUSPENDED": " so far"}.get(
         job.total.state, " before it ended early"
     )
-    memory = _size(size) if 0 < size < _UNTOLD else None
-    size_reason += "; it is for each node" * bool(slurm and memory)
+    size = None if memory.mib is None else f"{memory.mib}M" if memory.mib % 1024 else f"{memory.mib // 1024}G"
+    size_reason = memory.reason + "; it is for each node" * bool(slurm and size)
     return [
-        Suggestion("--mem", memory, size_reason.format(early=early)),
+        Suggestion("--mem", size, size_reason.replace("{early}", early)),
         Suggestion(
-            "--cpus-per-task" if slurm else "--cpus", str(count) if count else None, count_reason.format(early=early)
+            "--cpus-per-task" if slurm else "--cpus",
+            str(count) if count else None,
+            count_reason.replace("{early}", early),
         ),
         _time(job),
-        *(() if slurm else _cpu_time(steps)),
+        *(() if slurm else _cpu_time([part.record for part in job.parts])),
     ]
 
 
-def _enforced_share(record: StepRecord) -> float:
-    """Of the memory that was asked for. It is under 1 where the site's AllowedRAMSpace is under 100."""
-    asked, limit = record.request.mem_bytes or 0, record.limits.mem_bytes or 0
-    return limit / asked if 0 < limit < 0.99 * asked else 1
+def _cpu_needs(job: Job, cores: list[Segment]) -> Iterator[tuple[str, float | None, str]]:
+    """A node, a number of CPUs and the reason. Of equal needs the first is given, so a limit that was hit leads."""
+    steps = [part.record for part in job.parts]
+    for step in steps:
+        used, limit = cores_used(step), step.limits.cpus
+        if used is not None and limit and (held := share_of_run(step.cpu.throttled_s, step)) >= THROTTLED_SHARE:
+            reason = f"the limit of {cpus_text(limit)} held {_subject(step, job) if len(steps) > 1 else 'it'} back"
+            yield step.node, max(math.floor(limit) + 1, round(used + held)), reason
+    for record in (*job.nodes.values(), *steps):
+        is_the_jobs = f"{cores_used(record) or 0:.2f}" == f"{cores_used(job.total) or 0:.2f}"
+        yield record.node, *_cpus_used(record, cores, "it" if is_the_jobs else _subject(record, job))
 
 
-def _memory(record: StepRecord, share: float) -> tuple[float, str]:
-    enforced = record.limits.mem_bytes or 0
-    limit = max(enforced, record.request.mem_bytes or round(enforced / share))
-    if _was_killed(record):
-        return _memory_after_kill(record, limit, share)
-    if limit and share_of_run(record.pressure.memory_some_s, record) >= 0.05:
-        return 1.5 * limit, f"half as much again as the {format_bytes(limit)} in which it stalled"
-    return _memory_used(record, share)
+def _subject(record: StepRecord, job: Job) -> str:
+    """Whose figure it is, where that is not the whole job's."""
+    where = f" on {record.node}" * (len(job.nodes) > 1)
+    return f"step {record.step}{where}" if record.step else f"its steps{where}, while any ran,"
 
 
-def _was_killed(record: StepRecord) -> bool:
-    return record.state == "OUT_OF_MEMORY" or bool(record.memory.oom_kills)
+def _cpus_per_node(job: Job, cores: list[Segment]) -> tuple[int, str]:
+    return max(((_whole_cpus(used), reason) for _, used, reason in _cpu_needs(job, cores)), key=lambda found: found[0])
 
 
-def _memory_after_unseen_kill(job: Job) -> list[tuple[float, str]]:
-    """One that only Slurm knows of: it was Slurm's own doing, or on a node that has no record."""
-    steps = [step.record for step in (*job.steps.values(), *job.unrecorded)]
-    killed = [*filter(_was_killed, steps)] or [*filter(_was_killed, [job.total])]
-    if not killed or any(_was_killed(part.record) for part in job.parts):
-        return []
-    limit = max(_memory_a_node(record) or _memory_a_node(job.total) for record in killed)
-    return [_memory_after_kill(StepRecord(), limit, 1)]
-
-
-def _memory_a_node(record: StepRecord) -> int:
-    """As requested; 0 for unknown."""
-    return (record.request.mem_bytes or 0) // (record.request.nodes or 1)
-
-
-def _memory_after_kill(record: StepRecord, limit: int, share: float) -> tuple[float, str]:
-    """Always more than the limit that killed it: the peak can be far below that, for what else was charged there."""
-    peak = (record.memory.peak_bytes or 0) + (record.memory.swap_peak_bytes or 0)
-    cause, cause_bytes = (record.oom.limit, record.oom.limit_bytes or 0) if record.oom else (None, 0)
-    level = slurm_level(cause)
-    if cause not in (None, "step", "vsize") and not level:
-        guess = max(2 * peak, peak + _LEAST_MARGIN, limit)
-        if not peak or guess <= cause_bytes:
-            return _UNTOLD, "it was killed by a limit that --mem does not set, so what it needs is unknown"
-        killer = "when the node ran out" if cause == "node" else "by another limit"
-        return guess, f"a guess: it was killed at {format_bytes(peak)}, {killer}"
-    if cause == "vsize" and limit:
-        return 2 * limit, f"a guess: twice the {format_bytes(limit)} that set the virtual limit at which it was killed"
-    if (reached := max(peak, limit, cause_bytes / share)) <= 0:
-        return _UNTOLD, "it was killed, and neither its peak nor its limit is known"
-    killed = f"the {format_bytes(reached)} {'with' if share < 1 else 'at'} which it was killed"
-    if reached < _LEAST_MARGIN:
-        return reached + _LEAST_MARGIN, f"a guess: {killed}, plus 64 MiB"
-    return 2 * reached, f"a guess: twice {killed}"
-
-
-def _memory_used(record: StepRecord, share: float) -> tuple[float, str]:
-    peak, swap = record.memory.peak_bytes, record.memory.swap_peak_bytes or 0
-    if peak is None:
-        return 0, "the peak is unknown"
-    if not peak_is_reliable(record):
-        return _UNTOLD, f"polling saw {format_bytes(peak)}{{early}}, and may have missed a higher peak"
-    sampled = record.quality.sources.get("memory.peak_bytes") == "sampled"
-    margin = 0.5 if sampled else 0.2
-    reason = f"the {'sampled ' * sampled}peak of {format_bytes(peak)}{{early}}"
-    reason += f" and {format_bytes(swap)} of swap" * bool(swap)
-    room = (peak + swap) * margin
-    reason += ", plus 64 MiB" if room < _LEAST_MARGIN else f", plus {margin:.0%}"
-    reason += f", where a job gets {share:.0%} of its request" * (share < 1)
-    return (peak + swap + max(room, _LEAST_MARGIN)) / share, reason
-
-
-def _size(count: float) -> str:
-    """Rounded up, by an eighth at most."""
-    mib = math.ceil(count / _MIB)
-    grain = max(16, 1 << max(0, mib.bit_length() - 4))
-    mib = math.ceil(mib / grain) * grain
-    return f"{mib // 1024}G" if mib % 1024 == 0 else f"{mib}M"
-
-
-def _cpus_per_node(steps: list[StepRecord], nodes: list[StepRecord], cores: list[Segment]) -> tuple[int, str]:
-    needs = [*(_cpus(step, cores) for step in steps), *(_cpus_used(node, cores) for node in nodes)]
-    return max(((_whole_cpus(used), reason) for used, reason in needs), key=lambda found: found[0])
-
-
-def _cpus_per_task(steps: list[StepRecord], nodes: list[StepRecord], cores: list[Segment]) -> tuple[int, str]:
+def _cpus_per_task(job: Job, cores: list[Segment]) -> tuple[int, str]:
     """A node's need is shared between its tasks, and no task may get less than it used."""
     launched = defaultdict(list)
-    for step in steps:
+    for step in (part.record for part in job.parts):
         if step.step not in SLURMS_OWN_STEPS:
             launched[step.node].append(step)
-    tasks = {name: _tasks_at_once(launched[name]) for name in {record.node for record in (*steps, *nodes)}}
+    tasks = {name: _tasks_at_once(launched[name]) for name in job.nodes}
     needs = []
-    by_step = [(step.node, _cpus(step, cores)) for step in steps]
-    for name, (used, reason) in (*by_step, *((node.node, _cpus_used(node, cores)) for node in nodes)):
-        count = tasks[name]
+    for name, used, reason in _cpu_needs(job, cores):
+        count = tasks.get(name, 1)
         shared = (
             f"shared between a node's {count} tasks"
             if count > 1
@@ -179,7 +95,8 @@ def _cpus_per_task(steps: list[StepRecord], nodes: list[StepRecord], cores: list
         if len(step.tasks) == tasks[step.node]:  # a narrower step was given the CPUs of several tasks
             busiest = max(step.tasks, key=lambda task: task.cpu.total_s or 0)
             if used := share_of_run(busiest.cpu.total_s, step):
-                needs.append((_whole_cpus(used), f"rank {busiest.task_id} kept {used:.1f} cores busy{{early}}"))
+                reason = f"rank {busiest.task_id} of step {step.step} kept {used:.2f} cores busy{{early}}"
+                needs.append((_whole_cpus(used), reason))
     return max(needs, key=lambda found: found[0])
 
 
@@ -195,18 +112,10 @@ def _whole_cpus(used: float | None) -> int:
     return 0 if used is None else max(1, math.ceil(used - 0.1))
 
 
-def _cpus(record: StepRecord, cores: list[Segment]) -> tuple[float | None, str]:
-    used, limit = cores_used(record), record.limits.cpus
-    if used is not None and limit and (held := share_of_run(record.cpu.throttled_s, record)) >= THROTTLED_SHARE:
-        wanted = max(math.floor(limit) + 1, round(used + held))
-        return wanted, f"the limit of {cpus_text(limit)} held it back"
-    return _cpus_used(record, cores)
-
-
-def _cpus_used(record: StepRecord, cores: list[Segment]) -> tuple[float | None, str]:
+def _cpus_used(record: StepRecord, cores: list[Segment], subject: str) -> tuple[float | None, str]:
     if (used := cores_used(record)) is None:
         return None, "the CPU time or the run time is unknown"
-    reason = average = f"it kept {used:.1f} cores busy on average{{early}}"
+    reason = average = f"{subject} kept {used:.2f} cores busy on average{{early}}"
     # On a crowded node, what it got says little of what it wanted.
     waited = min(share_of_run(record.pressure.cpu_some_s, record), 1)
     if waited >= WAITING_SHARE:

@@ -4,7 +4,15 @@ import shlex
 import signal
 
 from jobacct.collector.core.allocation import slurm_level
-from jobacct.collector.core.record import Oom, OomProcess, StepRecord
+from jobacct.collector.core.commands import command_name
+from jobacct.collector.core.memory_text import (
+    beside_the_peak,
+    holders_text,
+    largest_to_blame,
+    shared_text,
+    shared_to_blame,
+)
+from jobacct.collector.core.record import Memory, Oom, OomProcess, StepRecord
 from jobacct.collector.core.text import UNKNOWN, clipped, exit_text, format_bytes, format_seconds, printable
 
 _COMMANDS_SHOWN = 5
@@ -18,11 +26,13 @@ def summary(record: StepRecord, attached: bool = False) -> str:
         ("time", _time(record)),
         ("cpu", _cpu(record, attached)),
         ("memory", _memory(record)),
+        ("peak", _peak(record.memory)),
+        ("besides", _besides(record.memory)),
         ("i/o", _io(record)),
         ("processes", _processes(record)),
         ("energy", _energy(record)),
         ("tasks", _tasks(record)),
-        *(_oom(record.oom) if record.oom else ()),
+        *(_oom(record.oom, record.memory) if record.oom else ()),
         *_commands(record),
         ("measured", _quality(record)),
         *(("note", note) for note in record.quality.notes),
@@ -70,8 +80,18 @@ def _memory(record: StepRecord) -> str:
         peak + (f" of {format_bytes(limit)}" if limit else ""),
         memory.peak_bound_bytes and f"at most {format_bytes(memory.peak_bound_bytes)}",
         memory.charged_peak_bytes and f"{format_bytes(memory.charged_peak_bytes)} with page cache and kernel memory",
-        memory.swap_peak_bytes and f"swap {format_bytes(memory.swap_peak_bytes)}",
     )
+
+
+def _peak(memory: Memory) -> str:
+    when = "" if memory.peak_at_s is None else f"at {format_seconds(memory.peak_at_s)}"
+    holders = holders_text(memory)
+    return "; ".join(filter(None, (_join(when, shared_text(memory)), holders and f"largest: {holders}")))
+
+
+def _besides(memory: Memory) -> str:
+    kinds = beside_the_peak(memory)
+    return _join(*(f"{name} {'up to ' * (name == 'tmpfs files')}{format_bytes(size)}" for name, size in kinds))
 
 
 def _io(record: StepRecord) -> str:
@@ -115,7 +135,7 @@ def _tasks(record: StepRecord) -> str:
     )
 
 
-def _oom(oom: Oom) -> list[tuple[str, str]]:
+def _oom(oom: Oom, memory: Memory) -> list[tuple[str, str]]:
     def named(process: OomProcess) -> str:
         return f"{process.comm}[{process.pid}] ({format_bytes(process.rss_bytes)})"
 
@@ -129,22 +149,25 @@ def _oom(oom: Oom) -> list[tuple[str, str]]:
     if level := slurm_level(oom.limit):
         causes[oom.limit] = f"Slurm's {level} passed its memory limit{size}; give sbatch or srun a higher --mem"
     rows = [("cause", causes.get(oom.limit) or f"the enclosing cgroup {oom.limit} passed its limit{size}")]
+    if blame := shared_to_blame(oom, memory):
+        rows.append(("", blame))
     for victim in oom.victims[:3]:
         family = f", child of {' < '.join(victim.ancestors)}" if victim.ancestors else ""
         rows.append(("killed", f"{named(victim)} by the {oom.enforced_by}{family}"))
-    return [*rows, ("largest", _join(*map(named, oom.largest)))]
+    return [*rows, ("largest", _join(*map(named, largest_to_blame(oom, memory))))]
 
 
 def _commands(record: StepRecord) -> list[tuple[str, str]]:
     commands = record.commands[:_COMMANDS_SHOWN]
     if sum(command.count for command in commands) < 2:
         return []
-    width = max(len(printable(command.comm)) for command in commands)
+    names = [printable(command_name(command.comm, command.script)) for command in commands]
+    width = max(map(len, names))
     counts = max(len(f"{command.count:,}") for command in commands)
     return [
         (
             "" if index else "costliest",
-            f"{printable(command.comm):{width}} {command.count:{counts + 1},}x {format_seconds(command.cpu_s):>9} CPU"
+            f"{names[index]:{width}} {command.count:{counts + 1},}x {format_seconds(command.cpu_s):>9} CPU"
             f"  largest {format_bytes(command.peak_rss_bytes)}",
         )
         for index, command in enumerate(commands)

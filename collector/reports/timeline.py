@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jobacct.collector.core.record import Process
 from jobacct.collector.core.text import clipped, format_bytes, format_seconds
+from jobacct.collector.reports.cost import name_of
 from jobacct.collector.reports.lanes import Span, in_lanes
 
 _MOST_BARS = 2000
@@ -17,7 +18,7 @@ _WAITING_CPU_SHARE = 0.05
 class Bar(NamedTuple):
     left: float  # percentages of the run
     width: float
-    comm: str
+    name: str  # of its command, with the script
     label: str
     tip: list[str]
     failed: bool
@@ -45,14 +46,17 @@ def timeline(spans: list[Span], last_s: float) -> Timeline:
 
 
 def _bar(span: Span, last_s: float) -> Bar:
-    item = span.item
+    item, name = span.item, name_of(span.item)
     left, right = (100 * min(time / last_s, 1) for time in (span.start_s, span.end_s))
     tip = [
         f"{format_seconds(span.end_s - span.start_s)} from {format_seconds(span.start_s)}",
         f"CPU {format_seconds(item.cpu_s)}, peak RSS {format_bytes(item.peak_rss_bytes)}",
     ]
     if isinstance(item, Process):
-        labels, failed = [*_with_file(item), item.comm], bool(item.exit_code or item.signal)
+        labels, failed = (
+            [*([name] if name != item.comm else _with_file(item)), item.comm],
+            bool(item.exit_code or item.signal),
+        )
         tip[:0] = [f"{item.comm} (pid {item.pid})", *([clipped(" ".join(item.argv), 200)] if item.argv else [])]
         if failed:
             tip.append(f"exit code {item.exit_code}" if item.exit_code else f"signal {item.signal}")
@@ -61,7 +65,7 @@ def _bar(span: Span, last_s: float) -> Bar:
         tip.insert(0, f"{labels[0]}, summed past the tree's cap")
     label = next((text for text in labels if right - left >= _LABEL_PERCENT_A_CHARACTER * (len(text) + 1)), "")
     waiting = item.cpu_s is not None and item.cpu_s < _WAITING_CPU_SHARE * (span.end_s - span.start_s)
-    return Bar(round(left, 3), round(right - left, 3), item.comm, label, tip, failed, waiting)
+    return Bar(round(left, 3), round(right - left, 3), name, label, tip, failed, waiting)
 
 
 def _with_file(process: Process) -> list[str]:

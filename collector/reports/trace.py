@@ -10,6 +10,7 @@ from jobacct.collector.core.record import Process, StepRecord
 from jobacct.collector.core.text import printable
 from jobacct.collector.history.details import Details
 from jobacct.collector.reports import curves
+from jobacct.collector.reports.cost import name_of
 from jobacct.collector.reports.lanes import Span, in_lanes, spans
 
 _COUNTERS = (
@@ -68,4 +69,4 @@ def _described(span: Span) -> dict[str, Any]:
         return {"name": f"{printable(item.comm)} ×{item.number}", "args": args}
     if item.argv:
         args["argv"] = printable(" ".join(item.argv))
-    return {"name": printable(item.comm), "args": args}
+    return {"name": printable(name_of(item)), "args": args}

@@ -8,14 +8,15 @@ from typing import Any
 from jobacct.collector.core.record import CommandTotal, Process
 from jobacct.collector.history.details import Details, Fold
 from jobacct.collector.history.jobs import known
-from jobacct.collector.reports.cost import add_cost, summed
+from jobacct.collector.reports.cost import add_cost, script_in, summed
 
 
 @dataclass(slots=True)
 class Branch:
-    """One process, or repeats: all that have one name and whose parents are one branch."""
+    """One process, or repeats: all that have one name and script, and whose parents are one branch."""
 
     comm: str = ""
+    script: str | None = None
     own: CommandTotal = field(default_factory=CommandTotal)
     subtree: CommandTotal = field(default_factory=CommandTotal)
     start_s: float | None = None
@@ -32,8 +33,9 @@ class Branch:
 
     def add_child(self, item: Process | Fold, fold: bool) -> "Branch":
         """Count the item in the child of its name or, without `fold`, in a new one."""
-        key = item.comm if fold else object()
-        child = self.children.get(key) or self.children.setdefault(key, Branch(item.comm))
+        script = script_in(item)
+        key = (item.comm, script) if fold else object()
+        child = self.children.get(key) or self.children.setdefault(key, Branch(item.comm, script))
         add_cost(child.own, item)
         child.start_s, child.end_s = known(min, (child.start_s, item.start_s)), known(max, (child.end_s, item.end_s))
         return child
@@ -45,7 +47,7 @@ SORT_KEYS: dict[str, Callable[[Branch], Any]] = {
     "io": lambda branch: -(branch.subtree.read_bytes or 0) - (branch.subtree.write_bytes or 0),
     "count": lambda branch: -branch.subtree.count,
     "start": lambda branch: branch.start_s or 0,
-    "name": lambda branch: branch.comm,
+    "name": lambda branch: (branch.comm, branch.script or ""),
 }
 
 
@@ -108,13 +110,14 @@ class Tree:
 
 
 def _figures(cost: CommandTotal) -> dict[str, Any]:
-    return {key: value for key, value in cost.to_dict().items() if key != "comm"}
+    return {key: value for key, value in cost.to_dict().items() if key not in ("comm", "script")}
 
 
 def plain_row(depth: int, branch: Branch) -> dict[str, Any]:
     return {
         "depth": depth,
         "comm": branch.comm,
+        "script": branch.script,
         "own": _figures(branch.own),
         "subtree": _figures(branch.subtree),
         "start_s": branch.start_s,

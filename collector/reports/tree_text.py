@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jobacct.collector.core.record import CommandTotal
 from jobacct.collector.core.text import format_bytes, format_seconds
-from jobacct.collector.reports.cost import CommandTotals
+from jobacct.collector.reports.cost import CommandTotals, name_of
 from jobacct.collector.reports.tree import SORT_KEYS, Branch
 
 Row = tuple[int, bool, Branch]
@@ -68,7 +68,7 @@ def _first_by(rows: list[Row], sort: str, most: int) -> list[Row]:
 def _label(branch: Branch, times: str) -> str:
     words, remarks = [branch.comm], []
     if (process := branch.process) is None:
-        words.append(f"{times}{branch.own.count:,}")
+        words += branch.script or "", f"{times}{branch.own.count:,}"
         remarks += [f"{branch.failed:,} failed"] * bool(branch.failed)
         remarks += [f"{branch.oom_killed:,} killed for memory"] * bool(branch.oom_killed)
         remarks += ["summed past the tree's cap"] * branch.summed
@@ -89,4 +89,4 @@ def command_lines(totals: CommandTotals, most: int) -> Iterator[str]:
     yield f"{'PROCS':>9}{'CPU':>12}{'SHARE':>12}{_SIZE_HEADS}  COMMAND"
     for cost in totals.top(most):
         share = f"{cost.cpu_s / whole:.1%}" if whole and cost.cpu_s is not None else "-"
-        yield f"{cost.count:9,}{seconds_cell(cost.cpu_s):>12}{share:>12}{_sizes(cost)}  {cost.comm}"
+        yield f"{cost.count:9,}{seconds_cell(cost.cpu_s):>12}{share:>12}{_sizes(cost)}  {name_of(cost)}"

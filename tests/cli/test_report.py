@@ -23,7 +23,19 @@ from jobacct.collector.core.record import (
     Quality,
 )
 from jobacct.collector.core.units import parse_duration, parse_size
-from tests.support.history import HOSTILE, MIB, details_of, jobacct, new_writer, process, running, step, store, task
+from tests.support.history import (
+    HOSTILE,
+    MIB,
+    allocation,
+    details_of,
+    jobacct,
+    new_writer,
+    process,
+    running,
+    step,
+    store,
+    task,
+)
 
 GIB = 1024 * MIB
 
@@ -54,7 +66,7 @@ def test_idle_cores_and_unused_memory():
     samples = [running(record, t, cpu=Cpu(total_s=t + 3 * min(t, 30))) for t in range(10, 100, 10)]
     answer = report(record, samples=samples)
     assert answer["findings"] == {
-        "idle_cores": "It kept 1.9 of its 8 CPUs busy on average. For 70% of the run it used one core or less.",
+        "idle_cores": "It kept 1.90 of its 8 CPUs busy on average. For 70% of the run it used one core or less.",
         "memory_unused": "The peak was 100.0 MiB, 1% of the 8.0 GiB requested.",
     }
     assert answer["suggestions"] == {"--mem": "176M", "--cpus": "4", "--time": "00:03:00"}
@@ -216,3 +228,24 @@ def test_no_stored_values_can_crash_a_command(state_dir, records, processes):
         result = jobacct(*command)
         assert result.status in (0, 1)
         assert all(line.isprintable() for line in (result.out + result.err).split("\n"))
+
+
+@pytest.mark.parametrize("command", ["report", "tree"])
+def test_last_is_what_ran_last_even_under_an_id_that_was_used_before(command):
+    def last(*words):
+        status, out, err = jobacct(command, *words, "--json")
+        return (json.loads(out)["job"], len(json.loads(out)["steps"]), err) if status == 0 else status
+
+    start = time.time() - 1000
+    assert last("last") == 1
+    for place, (job, name) in enumerate(["a0", "b0", "c0", "b1", "a0"]):
+        store(step(job, name, start=start + 20 * place))
+    store(allocation("9", start=start + 200, state="CANCELLED"))  # it never ran a step
+    assert [last("last", "--earlier", n) for n in range(5)] == [
+        ("a", 1, ""),
+        ("b", 2, ""),
+        ("c", 1, ""),
+        ("a", 1, ""),
+        1,
+    ]
+    assert (last("last.1"), last("last.1", "--earlier", 1)) == (1, ("b", 1, ""))

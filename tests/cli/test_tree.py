@@ -119,3 +119,25 @@ def test_unknown_cpu_time_is_not_shown_as_zero():
 def test_a_trace_that_cannot_be_written_is_named():
     store(step("5"), [process(id, None, "sh") for id in range(1, 500)])
     assert "cannot write '/dev/full': No space" in jobacct("tree", "5", "--trace", "/dev/full").err
+
+
+def scripts():
+    lines = [["python3", "a.py"], ["python3", "-u", "/x/a.py"], ["python3", "b.py"], ["python3", "-c", "pass"]]
+    return [process(n, None, "python3", 4.0 - n, argv=argv) for n, argv in enumerate(lines)]
+
+
+def test_an_interpreter_s_scripts_are_told_apart():
+    store(step(cpu_s=10), scripts())
+    answer = json.loads(jobacct("tree", "1", "--json").out)
+    expected = [("python3", "a.py", 2), ("python3", "b.py", 1), ("python3", None, 1)]
+    assert [(row["comm"], row["script"], row["own"]["count"]) for row in answer["steps"][0]["tree"]] == expected
+    assert [(total["comm"], total["script"], total["count"]) for total in answer["commands"]] == expected
+    assert [line[68:] for line in jobacct("tree", "1").out.splitlines() if "a.py" in line] == [
+        "python3 a.py x2",
+        "python3 a.py",
+    ]
+
+
+def test_totals_that_were_kept_without_scripts_are_not_counted_twice():
+    store(step(cpu_s=10, quality=Quality(lost_events=1), commands=[CommandTotal("python3", 4, 10.0)]), scripts())
+    assert json.loads(jobacct("tree", "1", "--json").out)["unattributed_cpu_s"] == 0

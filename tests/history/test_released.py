@@ -24,7 +24,14 @@ ADDED_KEYS = {
     "tags": {},
     "unverified": False,
 }
-ADDED_FIGURES = {"memory": {"peak_bound_bytes": None}, "processes": {"killed": None}}
+ADDED_FIGURES = {
+    "memory": {
+        **dict.fromkeys(("peak_bound_bytes", "peak_at_s", "peak_processes", "peak_shared_bytes", "job_peak_bytes")),
+        **dict.fromkeys(("mapped_peak_bytes", "hugetlb_peak_bytes", "tmpfs_bound_bytes")),
+        **dict.fromkeys(("shared_bytes", "shared_before_bytes")),
+    },
+    "processes": {"killed": None},
+}
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.gz")), ids=lambda path: path.name[:7])
@@ -51,7 +58,16 @@ def expected_records(sample, name):
     def with_tasks(record):
         return record | {"tasks": [{"node_joules": None} | with_figures(task) for task in record["tasks"]]}
 
-    return [ADDED_KEYS | with_tasks(with_figures(record)) for record in expected(sample, name)]
+    return [ADDED_KEYS | with_tasks(with_figures(with_scripts(record))) for record in expected(sample, name)]
+
+
+def with_scripts(document):
+    return document | {"commands": [{"script": None} | total for total in document["commands"]]}
+
+
+def expected_tree(sample, job):
+    tree = with_scripts(expected(sample, f"tree-{job}"))
+    return tree | {"steps": [one | {"tree": [{"script": None} | row for row in one["tree"]]} for one in tree["steps"]]}
 
 
 def test_a_history_opens_whole_and_takes_new_steps(sample, monkeypatch):
@@ -61,7 +77,7 @@ def test_a_history_opens_whole_and_takes_new_steps(sample, monkeypatch):
     for _ in "as it was", "after the journal has moved":
         assert printed("acct", *EVER) == records
         for job in (record["job"] for record in records):
-            assert printed("tree", job, "--json") == expected(sample, f"tree-{job}")
+            assert printed("tree", job, "--json") == expected_tree(sample, job)
     assert (len(details_of("running").processes), len(details_of("done").series)) == (521, 4)
     new = store(step("new", start=records[-1]["start_unix_s"] + 1), max_age_days=0)
     assert printed("acct", *EVER) == [*records, new.to_dict()]
@@ -69,4 +85,4 @@ def test_a_history_opens_whole_and_takes_new_steps(sample, monkeypatch):
 
 def test_a_spool_folder_opens_whole(sample):
     assert printed("acct", *EVER, "--spool", sample / "spool") == expected_records(sample, "spool")
-    assert printed("tree", "remote", "--json", "--spool", sample / "spool") == expected(sample, "tree-remote")
+    assert printed("tree", "remote", "--json", "--spool", sample / "spool") == expected_tree(sample, "remote")

@@ -10,7 +10,7 @@ from html import unescape
 
 import pytest
 
-from jobacct.collector.core.record import Cpu, Energy, Io, Limits, Memory, Oom, OomProcess, Quality
+from jobacct.collector.core.record import Cpu, Energy, Io, Limits, Memory, Oom, OomProcess, PeakProcess, Quality
 from jobacct.collector.core.text import printable
 from tests.support.history import HOSTILE, MIB, jobacct, process, running, step, store
 
@@ -30,6 +30,7 @@ onload = () => {
     text: page.body.innerText,
     commands: all("#commands td code").map(e => e.textContent),
     bars: all(".lane b").map(e => ({tip: e.title, across: across(e, e.parentNode)})),
+    dots: all(".dot").map(e => ({text: e.textContent, across: across(e, e.parentNode), bottom: e.style.bottom})),
     charts: Object.fromEntries(all(".chart").map(e => [e.querySelector("h2").textContent, {
       text: e.innerText,
       heights: [...e.querySelectorAll(".area")].map(path => path.getBBox().height),
@@ -101,6 +102,26 @@ def test_without_samples_curves_are_estimated_and_say_so_even_on_a_phone(browse)
     assert (page["charts"]["CPU"]["top"].strip(), page["charts"]["CPU"]["heights"]) == ("0.4", [75])
     assert "estimated" in page["charts"]["CPU"]["text"]
     assert "2,000 of 3,000" in page["text"]
+    assert page["overflow"] == 0
+
+
+def test_the_peak_is_marked_on_an_uneven_series_and_scripts_stay_text(browse):
+    holders = [PeakProcess(comm="sh", script=name, rss_bytes=MIB) for name in MARKUP[2:]]
+    record = step(memory=Memory(90 * MIB, peak_at_s=7.5, peak_processes=holders, mapped_peak_bytes=300 * MIB))
+    samples = [running(record, t, memory=Memory(current_bytes=MIB)) for t in (0.1, 0.2, 0.3, 1, 3, 7, 8)]
+    store(record, [process(n, None, "sh", 5 - n, argv=["sh", name]) for n, name in enumerate(MARKUP[2:])], samples)
+    page = browse(width=400)
+    assert_inert(page)
+    [dot], names = page["dots"], [f"sh {printable(name)}" for name in MARKUP[2:]]
+    assert (dot["text"], dot["bottom"], page["charts"]["Memory"]["top"].strip()) == (
+        "90.0 MiB at 7.50 s",
+        "90%",
+        "100 MiB",
+    )
+    assert sum(dot["across"]) / 2 == pytest.approx(0.75, abs=0.005)
+    assert page["commands"] == names
+    assert all(name in page["charts"]["Memory"]["text"] for name in names)
+    assert all(text in page["text"] for text in ("8 points, 100 ms to 4.00 s apart", "Mapped files", "came at 7.50 s"))
     assert page["overflow"] == 0
 
 

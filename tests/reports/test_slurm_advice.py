@@ -50,8 +50,8 @@ def test_the_job_s_cgroup_is_the_job_s_mem_in_all_three_forms(folder, tmp_path):
 
 def test_jobacct_run_inside_a_slurm_job_names_slurms_limit():
     assert "The job reached its --mem" in report(step(**killed(JOB, 100, None)))["findings"]["out_of_memory"]
-    assert "Slurm's job passed its memory limit of 100.0 MiB" in _oom(Oom(JOB, 100 * MIB))[0][1]
-    assert "Slurm's step passed" in _oom(Oom(f"{JOB}/step_0/user"))[0][1]
+    assert "Slurm's job passed its memory limit of 100.0 MiB" in _oom(Oom(JOB, 100 * MIB), Memory())[0][1]
+    assert "Slurm's step passed" in _oom(Oom(f"{JOB}/step_0/user"), Memory())[0][1]
 
 
 @pytest.mark.parametrize(
