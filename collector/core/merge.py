@@ -5,11 +5,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any, TypeVar
 
 from jobacct.collector.core.errors import InputError
-from jobacct.collector.core.figures import FIGURES, merged_by
+from jobacct.collector.core.figures import merged_by
 from jobacct.collector.core.identity import agreed, shared_identity
 from jobacct.collector.core.job_peak import PEAK, PEAK_KEYS, merge_peak
 from jobacct.collector.core.record import (
@@ -23,7 +24,7 @@ from jobacct.collector.core.record import (
     State,
     StepRecord,
 )
-from jobacct.collector.core.spans import highest, hull, new_shares, span_of
+from jobacct.collector.core.spans import Change, events, hull, new_shares, span_of
 
 T = TypeVar("T")
 
@@ -140,10 +141,11 @@ def _merge_levels(merged: StepRecord, parts: list[StepRecord]) -> None:
     """Peaks, limits and current values: these add up only between parts that may have run at once."""
     nodes = _by_node(parts)
     live = _by_node([part for part in parts if part.state in LIVE_STATES]) or nodes
-    for key in merged_by("peak", "limit", "latest"):
-        if key not in PEAK_KEYS:
-            among = live if FIGURES[key].merge == "latest" else nodes
-            _set(merged, key, _total(_at_once(node, key) for node in among))
+    for among, rules in ((nodes, ("peak", "limit")), (live, ("latest",))):
+        orders = [(node, list(events(node))) for node in among]
+        for key in merged_by(*rules):
+            if key not in PEAK_KEYS:
+                _set(merged, key, _total(_at_once(_values(node, key), order) for node, order in orders))
     summed = [PEAK] if merge_peak(merged, nodes) else []
     peaks = (key for key in merged_by("peak") if key not in PEAK_KEYS)
     summed += (key for key in peaks if (bound := attrgetter(key)(merged)) and bound > max(_values(parts, key)))
@@ -155,9 +157,9 @@ def _merge_levels(merged: StepRecord, parts: list[StepRecord]) -> None:
         _demote(merged, key)
 
 
-def _at_once(node: list[StepRecord], key: str) -> Any:
-    """The largest sum of `key` over parts of one node that were running at the same instant."""
-    return None if None in _values(node, key) else highest(node, attrgetter(key)).level
+def _at_once(values: list[Any], order: list[Change]) -> Any:
+    """The largest sum of the values of one node's parts, over those that were running at the same instant."""
+    return None if None in values else max(accumulate(values[at] * (1 if starts else -1) for at, starts, _ in order))
 
 
 def _merge_times(merged: StepRecord, parts: list[StepRecord]) -> None:

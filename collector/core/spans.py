@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jobacct.collector.core.record import StepRecord
 
 Interval = tuple[float, float]
+Change = tuple[int, bool, float]  # a part's index, whether it starts, and what ended parts have left by then
 Amount = Callable[[StepRecord], float | None]
 
 
@@ -46,8 +47,8 @@ def new_shares(spans: Sequence[Interval | None]) -> list[float] | None:
     return shares
 
 
-def events(node: Sequence[StepRecord], left: Amount) -> Iterator[tuple[int, bool, float]]:
-    """Each part's start and end in order: its index, whether it starts, and what ended parts have `left` by then.
+def events(node: Sequence[StepRecord], left: Amount = lambda _: 0) -> Iterator[Change]:
+    """Each part's start and end in order.
 
     Any step may remove what another left, which only the shared memory that the next step finds can tell.
     """
@@ -65,7 +66,7 @@ def events(node: Sequence[StepRecord], left: Amount) -> Iterator[tuple[int, bool
         yield index, order == 1, carried
 
 
-def highest(node: Sequence[StepRecord], held: Amount, left: Amount = lambda _: 0) -> Moment:
+def highest(node: Sequence[StepRecord], held: Amount, left: Amount) -> Moment:
     """The start at which the sum is largest, if each part `held` its amount throughout. Unknown counts as nothing."""
     amounts, order = [held(part) or 0 for part in node], list(events(node, left))
     level: float = 0
