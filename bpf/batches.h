@@ -199,9 +199,8 @@ FUNCTION int renew_chain(struct tally *tally, uint64_t memcg, uint32_t generatio
 }
 
 enum look_flag {
-	LOOK_UNSEEN = 1,  /* nothing ran when the counters last rose */
-	LOOK_UNDATED = 2, /* see `struct change` */
-	LOOK_KNOWN = 4    /* only at a memcg that has a tally */
+	LOOK_UNSEEN = 1, /* nothing ran when the counters last rose */
+	LOOK_KNOWN = 2   /* only at a memcg that has a tally */
 };
 
 /* Returns 0 if the memcg has no watch. */
@@ -210,7 +209,7 @@ FUNCTION int look(uint64_t memcg, uint64_t serial, int64_t cpu, uint32_t flags)
 	struct memcg_key key = {memcg, serial, EVERY_CPU};
 	struct tally *tally = POOLED_LOOKUP(tallies, &key);
 	struct watch *node = node_watch();
-	struct change change = {.undated = flags & LOOK_UNDATED};
+	struct change change = {};
 	int is_first = 0;
 
 	if (!tally && !(flags & LOOK_KNOWN)) {

@@ -10,8 +10,7 @@ struct change {
 	int64_t anon_pages;
 	int64_t shmem_pages;
 	int64_t lazy_pages; /* given up by MADV_FREE. They stay among the anonymous until the kernel takes them */
-	uint32_t unseen;    /* they gathered while no hook ran, so as many may be missing at any time */
-	uint32_t undated;   /* its process may have been reported as ended */
+	uint64_t unseen;    /* they gathered while no hook ran, so as many may be missing at any time */
 };
 
 INLINE int is_proving(uint32_t method)
@@ -19,6 +18,12 @@ INLINE int is_proving(uint32_t method)
 	struct watch *node = node_watch();
 
 	return node && node->prover && node->flags & method && is_reader(node->prover);
+}
+
+/* Its process may have been reported as ended, so the last few pages that it brings do not move the peak's time. */
+INLINE int is_exiting(void)
+{
+	return READ32(bpf_get_current_task(), task_struct, flags) & TASK_IS_EXITING;
 }
 
 FUNCTION int sound_alarm(uint32_t handle)
@@ -68,7 +73,7 @@ FUNCTION int change_pages(uint32_t handle, struct change *change)
 
 	RAISE(watch->interval_peak_pages, highest);
 	RAISE(watch->peak_pages, highest);
-	if (highest - (highest >> 7) > watch->dated_pages && !(change->undated && watch->peak_ns)) {
+	if (highest - (highest >> 7) > watch->dated_pages && !(watch->peak_ns && is_exiting())) {
 		watch->dated_pages = highest;
 		watch->peak_shmem_pages = shmem;
 		watch->peak_ns = bpf_ktime_get_boot_ns();

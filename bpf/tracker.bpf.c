@@ -109,7 +109,7 @@ SEC("fentry/tlb_gather_mmu") int jobacct_unmap(uint64_t *context)
 
 SEC("fentry/tlb_gather_mmu_fullmm") int jobacct_teardown(uint64_t *context)
 {
-	look_at_own(LOOK_UNSEEN | LOOK_UNDATED);
+	look_at_own(LOOK_UNSEEN);
 	return 0;
 }
 

@@ -102,6 +102,7 @@ class Orphan:
         record, facts = copy.deepcopy(stored or self._stored() or self._bare()), self.facts
         if facts.get("peak", 0) > (record.memory.peak_bytes or 0):
             record.memory.peak_bytes, record.quality.sources["memory.peak_bytes"] = facts["peak"], "sampled"
+            record.memory.peak_at_s = record.memory.peak_processes = record.memory.peak_shared_bytes = None
         if "suspended_s" in facts:
             since = facts["suspended_since"] if not self._cgroup or self._cgroup.frozen() else None
             record.suspended_s = round(facts["suspended_s"] + (time.time() - since if since else 0), 6)

@@ -28,10 +28,10 @@ class StepMemory:
             self._bound_tmpfs(figures)
         holders, peak = self._table.holders, figures.get("memory.peak_bytes", (0,))[0]
         holders.move(figures["memory.peak_at_s"][0] if "memory.peak_at_s" in figures else None)
-        if peak > _GROWTH * self._listed_peak and holders.at_s is not None:
+        if peak > _GROWTH * self._listed_peak:
             self._listed_peak = peak
             holders.forget_sizes()
-            if self._table.living:
+            if self._table.living and holders.at_s is not None:
                 is_near = figures.get("memory.current_bytes", (0,))[0] >= _NEAR * peak
                 holders.saw(((node.process, rss_bytes) for node, rss_bytes in tracker.last_living()), is_near)
 

@@ -8,6 +8,7 @@ import pytest
 
 from jobacct.bpf import registry
 from jobacct.bpf.hooks import Hooks
+from jobacct.bpf.libbpf import library
 from jobacct.bpf.loader import LibbpfLoader
 from tests.support.leaks import alive, keys_in, private_hooks, published, rings_in
 from tests.support.steps import jobacct, run_here, started, wait_until
@@ -23,19 +24,23 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "registry/v1"
 
 
-def hooks(memory):
-    return contextlib.closing(Hooks(LibbpfLoader(), memory))
+def hooks():
+    return contextlib.closing(Hooks(LibbpfLoader()))
 
 
 def test_hooks_are_shared_and_the_memory_hook_comes_and_goes(folder):
-    with hooks(memory=False):
-        first = published(folder)
-        assert "link:memory" not in first
-        with hooks(memory=True) as second, hooks(memory=True) as third:
-            assert second.follows_memory and third.follows_memory
+    changes = library().WATCH_CHANGES
+    with hooks() as first:
+        first.stay()
+        before = published(folder)
+        with hooks() as second, hooks() as third:
+            assert second.follow_memory(changes) == third.follow_memory(changes) == changes
             shared = published(folder)
-        assert shared == first | {"link:memory": shared["link:memory"]}
-        wait_until(lambda: alive(shared) == list(first), "the memory hook to go")
+        assert {name.partition(".")[0] for name in shared.keys() - before.keys()} == {"link:changes"}
+        assert before.items() <= shared.items()
+        wait_until(lambda: alive(shared) == list(before), "the memory hook to go")
+        with hooks() as fourth:
+            assert fourth.follow_memory(changes) == changes
     wait_until(lambda: not alive(shared), "the hooks to go")
     assert folder.stat().st_mode & 0o777 == 0o700
 
@@ -63,7 +68,7 @@ def test_a_stale_or_damaged_registry_is_started_afresh(folder, content):
     folder.mkdir(parents=True, mode=0o700)
     folder.parent.chmod(0o700)
     (folder / LibbpfLoader().build_name()).write_bytes(content)
-    with hooks(memory=False):
+    with hooks():
         assert "link:fork" in alive(published(folder))
 
 
@@ -79,7 +84,7 @@ def test_a_stopped_collector_does_not_keep_others_from_starting(folder, monkeypa
 
 @pytest.mark.host
 def test_a_pass_that_adopts_counts_no_newborn_twice(folder):
-    with hooks(memory=False) as held, own_cgroup() as cgroup:
+    with hooks() as held, own_cgroup() as cgroup:
         watch = held.watch(cgroup.stat().st_ino, 0)
         with started([*entering(cgroup), *workload("brief", 20000)], ready=0) as job:
             while job.poll() is None:
@@ -90,8 +95,8 @@ def test_a_pass_that_adopts_counts_no_newborn_twice(folder):
 @pytest.mark.host
 def test_another_collectors_pass_adopts_nothing(folder):
     with (
-        hooks(memory=False) as adopter,
-        hooks(memory=False) as other,
+        hooks() as adopter,
+        hooks() as other,
         own_cgroup() as cgroup,
         started([*entering(cgroup), *workload("idle", 30)]),
     ):

@@ -27,7 +27,7 @@ def history():
 def ids(tmp_path, monkeypatch):
     """Hooks of this test's own, held throughout so that what is left in their maps shows."""
     monkeypatch.setattr(registry, "FOLDER", str(tmp_path / "registry/v1"))
-    with contextlib.closing(Hooks(LibbpfLoader(), memory=True)) as hooks:
+    with contextlib.closing(Hooks(LibbpfLoader())) as hooks:
         hooks.watch(2**62, 0)
         yield published(registry.FOLDER)
 

@@ -42,7 +42,7 @@ def trackers(names, also_in_guest=(), marks=None):
 
 @pytest.fixture(scope="module")
 def bcc_hooks():
-    with contextlib.closing(Hooks(BccLoader(), memory=False)):
+    with contextlib.closing(Hooks(BccLoader())):
         yield
 
 
