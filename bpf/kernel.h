@@ -9,7 +9,7 @@
 #define TASK_IS_KERNELS 0x200000 /* PF_KTHREAD */
 #define PID_NS_DEPTH 8
 
-enum { RSS_FILE = 0, RSS_ANON = 1, RSS_SHMEM = 3 };
+enum { RSS_FILE = 0, RSS_ANON = 1, RSS_SWAP = 2, RSS_SHMEM = 3 };
 
 #ifdef DIRECT_READS
 /* The verifier turns the call into a move, and lets the load fault. Any structure that starts with a number would do. */
@@ -121,6 +121,11 @@ INLINE uint64_t peak_rss_pages_of(uint64_t mm)
 	uint64_t now = total_rss_pages_of(mm), earlier = READ64(mm, mm_struct, hiwater_rss);
 
 	return now > earlier ? now : earlier;
+}
+
+INLINE uint64_t maxrss_of(uint64_t task)
+{
+	return READ64(READ64(task, task_struct, signal), signal_struct, maxrss);
 }
 
 /* A thread's own counters: unlike /proc/PID/io, without those of reaped children. */

@@ -113,7 +113,7 @@ INLINE void sight(struct task_struct *task, struct sighting *seen)
 		return;
 	seen->anon_pages = rss_pages_of(number(mm), RSS_ANON);
 	seen->resident_pages = peak_rss_pages_of(number(mm));
-	seen->resident_pages += HUGETLB_PAGES(number(mm)) + rss_pages_of(number(mm), RSS_FILE);
+	seen->resident_pages += HUGETLB_PAGES(number(mm)) + rss_pages_of(number(mm), RSS_FILE) + rss_pages_of(number(mm), RSS_SWAP);
 	seen->vm_pages = mm->total_vm;
 	seen->first_of_process = task == leader;
 }
@@ -135,6 +135,7 @@ FUNCTION int fill_row(struct event *row, uint64_t task, uint32_t step)
 	row->rss_pages = total_rss_pages_of(mm);
 	row->anon_pages = rss_pages_of(mm, RSS_ANON);
 	row->file_pages = rss_pages_of(mm, RSS_FILE);
+	row->swap_pages = rss_pages_of(mm, RSS_SWAP);
 	RAISE(row->hugetlb_pages, HUGETLB_PAGES(mm));
 	RAISE(row->peak_rss_pages, peak_rss_pages_of(mm));
 	return 0;

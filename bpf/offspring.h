@@ -20,7 +20,8 @@ struct process {
 	uint64_t wchar;
 	uint64_t peak_rss_pages;
 	uint64_t inherited_rss_pages; /* signal->maxrss says nothing of this process until it passes this */
-	uint32_t file_pages;          /* as it exited */
+	uint32_t file_pages;          /* these two: as it exited */
+	uint32_t swap_pages;
 	uint32_t hugetlb_pages;       /* the most */
 	uint64_t pass;                /* the iterator pass that last counted it */
 	int64_t running_threads;
@@ -90,6 +91,7 @@ FUNCTION int describe(struct event *event, struct process *process, uint64_t tas
 	event->wchar = process->wchar;
 	event->peak_rss_pages = process->peak_rss_pages;
 	event->file_pages = process->file_pages;
+	event->swap_pages = process->swap_pages;
 	event->hugetlb_pages = process->hugetlb_pages;
 	if (event->kind == EVENT_END) {
 		event->peak_ns = watch->peak_ns;
@@ -194,6 +196,7 @@ FUNCTION int move_process(struct process *process, uint64_t task, struct chain *
 FUNCTION int add_process(uint64_t id, uint64_t task, uint64_t parent, struct chain *chain)
 {
 	struct process process = {};
+	uint64_t maxrss;
 
 	if (!chain)
 		return -1;
@@ -201,6 +204,10 @@ FUNCTION int add_process(uint64_t id, uint64_t task, uint64_t parent, struct cha
 	process.id = id;
 	process.parent = process_id_of(parent);
 	process.inherited_rss_pages = peak_rss_pages_of(READ64(task, task_struct, mm)) + FORK_SLACK_PAGES;
+	if ((maxrss = maxrss_of(task))) { /* it is adopted, and its last exec may have left its parent's size there */
+		RAISE(process.inherited_rss_pages, maxrss);
+		process.execed = 1;
+	}
 	return POOLED_INSERT(processes, &id, &process);
 }
 
@@ -272,15 +279,11 @@ FUNCTION int note_peaks(struct process *process, uint64_t task)
 	process->at_own_peak = rss_pages + (rss_pages >> 4) >= process->peak_rss_pages;
 	RAISE(process->hugetlb_pages, HUGETLB_PAGES(mm));
 	process->file_pages = rss_pages_of(mm, RSS_FILE);
+	process->swap_pages = rss_pages_of(mm, RSS_SWAP);
 	RAISE(vm_pages, READ64(mm, mm_struct, hiwater_vm));
 	EACH_HANDLE(i, &process->chain)
 		raise_vm_peak(process->chain.handle[i], vm_pages);
 	return 0;
-}
-
-INLINE uint64_t maxrss_of(uint64_t task)
-{
-	return READ64(READ64(task, task_struct, signal), signal_struct, maxrss);
 }
 
 FUNCTION int end_process(struct process *process, uint64_t task)

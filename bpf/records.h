@@ -40,7 +40,7 @@ struct living {
 	struct counters counters;
 	uint64_t anon_pages;
 	uint64_t vm_pages;
-	uint64_t resident_pages; /* the sum of the processes' peaks and hugetlb pages, and again of their mapped files */
+	uint64_t resident_pages; /* the sum of the processes' peaks, swap and hugetlb pages, and again of their mapped files */
 	uint64_t reader_task; /* the reader's task_struct, once it has been recognised */
 	uint32_t processes;
 	uint32_t busy_threads;
@@ -128,7 +128,8 @@ struct event {
 	uint64_t time_ns;
 	uint64_t rchar;
 	uint64_t wchar;
-	uint64_t peak_rss_pages;
+	uint32_t peak_rss_pages;
+	uint32_t swap_pages;
 	uint32_t file_pages;
 	uint32_t hugetlb_pages;
 	union {

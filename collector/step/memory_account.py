@@ -79,6 +79,9 @@ class MemoryAccount:
         if mapped:
             figures["memory.mapped_peak_bytes"] = mapped, "sampled"
             figures["memory.hugetlb_peak_bytes"] = hugetlb, "sampled"
+            figures.setdefault(
+                "memory.swap_peak_bytes", (max(largest.swap_bytes, together.swap if together else 0), "sampled")
+            )
 
     def conclude(self, figures: Figures, earlier: Figures, now_s: float) -> None:
         """Once the peaks have been raised by this reading."""

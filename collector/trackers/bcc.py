@@ -72,9 +72,7 @@ class BccTracker(BpfTracker):
                     living.busy_threads += 1
                 if memory:
                     living.vm_pages += memory.virtual_bytes // PAGE
-                    living.resident_pages += (
-                        memory.peak_rss_bytes + memory.mapped_bytes + memory.hugetlb_bytes
-                    ) // PAGE
+                    living.resident_pages += (memory.peak_rss_bytes + memory.beside_bytes) // PAGE
 
     def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
         if self._unenrolled():

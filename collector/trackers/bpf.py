@@ -207,6 +207,7 @@ class BpfTracker(Tracker):
         ):  # so a steady step costs no work for each process
             self._weighed_pages, self._listed = step.living.resident_pages, self.living()
         readings = {scope: self._reading(scope, *before[scope], new_interval) for scope in self._watches}
+        self._check_alarm()
         if self._job:
             readings[self._step].figures.update(self._job.job_peak())
         if self._by_ancestry or len(self._table.living) > step.running + 1000:  # the second: ends were lost
@@ -269,9 +270,14 @@ class BpfTracker(Tracker):
         step, memory = self._watches[self._step], self._memory[self._step]
         step.alarm_pages = max(limit_bytes // PAGE, 1) if limit_bytes else 0
         step.alarm_sent = 0
-        if limit_bytes and memory.level_pages > step.alarm_pages:
-            self._events.alarm = self._events.alarm or (0, 0)  # the kernel looks only when memory grows
+        self._check_alarm()
         return memory.is_followed
+
+    def _check_alarm(self) -> None:
+        """The kernel looks only when it sees memory grow, not at a new limit or a correction of ours."""
+        step = self._watches[self._step]
+        if step.alarm_pages and not step.alarm_sent and self._memory[self._step].level_pages > step.alarm_pages:
+            self._events.alarm = self._events.alarm or (0, 0)
 
     def take_memory_alarm(self) -> list[Living] | None:
         alarm, self._events.alarm = self._events.alarm, None

@@ -62,12 +62,17 @@ class EventReader:
         process.peak_rss_bytes = event.peak_rss_pages * PAGE or None
         return node
 
+    def _weigh(self, node: Node, rss_pages: int, event: Any) -> None:
+        self._table.weigh(
+            node, rss_pages * PAGE, event.file_pages * PAGE, event.hugetlb_pages * PAGE, event.swap_pages * PAGE
+        )
+
     def _end(self, event: Any) -> None:
         table, node, flags = self._table, self._update(event), event.flags
         if flags & self._victim_flag:
             node.process.oom_killed = True
         rss_pages = event.peak_rss_pages if flags & self._at_own_peak_flag else 0
-        table.weigh(node, rss_pages * PAGE, event.file_pages * PAGE, event.hugetlb_pages * PAGE)
+        self._weigh(node, rss_pages, event)
         if event.peak_ns != self._peak_ns:
             self._peak_ns = event.peak_ns
             table.holders.move(table.since_start_s(event.peak_ns / 1e9))
@@ -105,6 +110,6 @@ class EventReader:
                 node = self._update(row)
                 if table.keep_argv:
                     table.execed(row.id, node.process.comm, *procstat.read_argv(row.pid))
-            table.weigh(node, row.rss_pages * PAGE, row.file_pages * PAGE, row.hugetlb_pages * PAGE)
+            self._weigh(node, row.rss_pages, row)
             found[row.id] = Living(node, row.rss_pages * PAGE), row.anon_pages
         return found

@@ -28,7 +28,12 @@ class MemorySizes(NamedTuple):
     virtual_bytes: int
     virtual_peak_bytes: int
     mapped_bytes: int
+    swap_bytes: int
     hugetlb_bytes: int
+
+    @property
+    def beside_bytes(self) -> int:
+        return self.mapped_bytes + self.swap_bytes + self.hugetlb_bytes
 
 
 def read_io(pid: int, tid: int | None = None) -> IoCounters | None:
@@ -40,7 +45,7 @@ def read_io(pid: int, tid: int | None = None) -> IoCounters | None:
 
 def read_memory(tid: int) -> MemorySizes | None:
     status = procfs.read(tid, "status")
-    found = procfs.sizes(status, b"VmRSS", b"VmHWM", b"RssAnon", b"VmSize", b"VmPeak", b"RssFile")
+    found = procfs.sizes(status, b"VmRSS", b"VmHWM", b"RssAnon", b"VmSize", b"VmPeak", b"RssFile", b"VmSwap")
     return MemorySizes._make([*found, sum(procfs.sizes(status, b"HugetlbPages") or ())]) if found else None
 
 
@@ -83,7 +88,7 @@ def running_threads(pid: int) -> dict[int, tuple[Stat, IoCounters]]:
 
 def weigh(table: ProcessTable, node: Node, memory: MemorySizes) -> None:
     raise_peak(node.process, memory.peak_rss_bytes)
-    table.weigh(node, memory.rss_bytes, memory.mapped_bytes, memory.hugetlb_bytes)
+    table.weigh(node, memory.rss_bytes, memory.mapped_bytes, memory.hugetlb_bytes, memory.swap_bytes)
 
 
 def refresh(table: ProcessTable, node: Node, stat: Stat) -> MemorySizes | None:

@@ -24,7 +24,7 @@ class Largest:
     def __init__(self) -> None:
         self.held_bytes = 0  # its peak RSS, less its mapped files
         self.process: Process | None = None  # whose that was
-        self.mapped_bytes = self.most_mapped_bytes = self.hugetlb_bytes = 0
+        self.mapped_bytes = self.most_mapped_bytes = self.hugetlb_bytes = self.swap_bytes = 0
         self.unseen_bytes = 0  # a peak RSS that nobody saw the parts of
 
 
@@ -61,7 +61,7 @@ class ProcessTable:
     def __init__(self, step: Scope, on_ended: Callable[[list[Process]], None], keep_argv: bool = True) -> None:
         self.step = step
         self.holders = PeakHolders()
-        self.mappers: dict[Node, int] = {}  # the living that map much in files and hugetlb pages
+        self.mappers: dict[Node, int] = {}  # the living that have much in mapped files, hugetlb pages or swap
         self.origin_s = 0.0
         self.keep_argv = keep_argv
         self.living: dict[Hashable, Node] = {}
@@ -121,7 +121,9 @@ class ProcessTable:
             if self.keep_argv:
                 node.process.argv, node.process.argv_truncated = argv, truncated
 
-    def weigh(self, node: Node, rss_bytes: int = 0, mapped_bytes: int = 0, hugetlb_bytes: int = 0) -> None:
+    def weigh(
+        self, node: Node, rss_bytes: int = 0, mapped_bytes: int = 0, hugetlb_bytes: int = 0, swap_bytes: int = 0
+    ) -> None:
         """Take in a process's sizes now, as far as they are known. Raise its peak RSS first."""
         peak_bytes = node.process.peak_rss_bytes or 0
         if mapped_bytes and (growth := mapped_bytes - node.mapped_bytes) >= 0:
@@ -130,8 +132,8 @@ class ProcessTable:
             held_bytes = peak_bytes - mapped_bytes
         else:
             held_bytes = peak_bytes - node.most_mapped_bytes
-        if rss_bytes and mapped_bytes + hugetlb_bytes > _LARGE_MAPPING_BYTES:
-            self.mappers[node] = mapped_bytes + hugetlb_bytes
+        if rss_bytes and (beside_bytes := mapped_bytes + hugetlb_bytes + swap_bytes) > _LARGE_MAPPING_BYTES:
+            self.mappers[node] = beside_bytes
         for largest in (self.step.largest, node.task.largest) if node.task else (self.step.largest,):
             if held_bytes > largest.held_bytes:
                 largest.held_bytes, largest.process = held_bytes, node.process
@@ -139,6 +141,8 @@ class ProcessTable:
                 largest.mapped_bytes, largest.most_mapped_bytes = mapped_bytes, node.most_mapped_bytes
             if hugetlb_bytes > largest.hugetlb_bytes:
                 largest.hugetlb_bytes = hugetlb_bytes
+            if swap_bytes > largest.swap_bytes:
+                largest.swap_bytes = swap_bytes
             if peak_bytes > largest.unseen_bytes and rss_bytes < 0.94 * peak_bytes:
                 largest.unseen_bytes = peak_bytes
 

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import accuracy, slowdown, slurm_plugins, supplies
+from benchmarks import accuracy, hook_time, own_memcg, slurm_plugins, supplies
 from benchmarks.peers import Jobacct, Runexec, require_guest
 from benchmarks.running import CHECKOUT, Failed, last_line, run, workplace
 from benchmarks.slurm_peer import Slurm
 from tests.support.slurm_service import built_plugins, services
 
-MEASURES = ("guest-faults", "guest-srun", "guest-accuracy")
+MEASURES = ("guest-faults", "guest-build", "guest-srun", "guest-accuracy")
 
 
 def boot(measures: Sequence[str], quick: bool) -> dict[str, Any]:
@@ -25,10 +25,13 @@ def boot(measures: Sequence[str], quick: bool) -> dict[str, Any]:
         built_plugins()
     if "guest-accuracy" in measures:
         supplies.python_peers()
+    if "guest-build" in measures:
+        with workplace() as folder:  # the guest cannot fetch it
+            supplies.c_project(folder / "project")
     start = f"import sys; sys.path.insert(0, 'scripts'); import {__name__} as it; it.inside({list(measures)}, {quick})"
     with tempfile.TemporaryDirectory() as out:
-        vm = [CHECKOUT / "scripts/vm", "--timeout=1700", "--mem=3072", "--out", out, "--", "python", "-c", start]
-        done = run(vm, CHECKOUT, check=False, timeout_s=1800)
+        vm = [CHECKOUT / "scripts/vm", "--timeout=3500", "--mem=3072", "--out", out, "--", "python", "-c", start]
+        done = run(vm, CHECKOUT, check=False, timeout_s=3600)
         path = Path(out, "results")
         results = json.loads(path.read_text()) if path.exists() else {}
     return dict.fromkeys(measures, f"the guest ended with status {done.status}: {last_line(done.output)}") | results
@@ -48,7 +51,9 @@ def inside(measures: Sequence[str], quick: bool) -> None:
         try:
             with workplace() as folder:
                 if name == "guest-faults":
-                    results[name] = dataclasses.asdict(slowdown.faults(quick, folder, guest=True))
+                    results[name] = dataclasses.asdict(own_memcg.measure(quick, folder))
+                elif name == "guest-build":
+                    results[name] = dataclasses.asdict(hook_time.build(quick, folder))
                 elif name == "guest-srun":
                     results[name] = dataclasses.asdict(slurm_plugins.measure_srun(quick))
                 else:

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import accuracy, collector, in_guest, launch, node, slowdown, slurm_plugins, supplies
+from benchmarks import accuracy, collector, hook_time, in_guest, launch, node, slowdown, slurm_plugins, supplies
 from benchmarks.figures import NOT_MEASURED, Table
 from benchmarks.peers import Jobacct, Runexec, host_peers
 from benchmarks.running import CHECKOUT, Failed, run, workplace
@@ -32,6 +32,7 @@ _TIMED: dict[str, Callable[[bool, Path], Table]] = {
     "forks": slowdown.forks,
     "faults": slowdown.faults,
     "build": slowdown.build,
+    "hooks": hook_time.build,
     "memory": collector.measure_memory,
     "service": lambda quick, _: node.service(quick),
     "history": lambda quick, _: node.history(quick),

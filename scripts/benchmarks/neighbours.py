@@ -14,28 +14,53 @@ from benchmarks.running import CHECKOUT, Failed, Partner
 from jobacct.bpf.loader import LibbpfLoader
 from jobacct.bpf.registry import Registry, open_by_id
 from jobacct.collector import Gather
+from jobacct.collector.config import load_settings
+from jobacct.collector.step.plan import Plan, new_job_id
+from jobacct.collector.step.step_cgroups import StepCgroups
+from tests.support.guest import in_guest
+from tests.support.unprivileged import entering
+
+
+def registered() -> dict[str, int]:
+    with contextlib.closing(Registry(LibbpfLoader().build_name())) as registry:
+        return registry.ids()
+
+
+def _hooks_are_attached() -> bool:
+    for name, number in registered().items():
+        if name.startswith("link:") and (fd := open_by_id(name, number)) is not None:
+            os.close(fd)
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def step_cgroups() -> Iterator[list[str]]:
+    """A step's cgroups with no collector. Yields the words to put before a command, so that it runs in a task's."""
+    cgroups = StepCgroups.open(Plan(load_settings({}), new_job_id(), "0", os.geteuid()), "0", lambda **_: None)
+    try:
+        if not (task := cgroups.make_task(0)):
+            raise Failed(f"there is no cgroup for the baseline: {cgroups.why_none}")
+        yield entering(task.path)
+    finally:
+        cgroups.remove()
+        cgroups.close()
 
 
 class Solitude:
     """Hooks are the whole node's, so a run that is meant to be without them must look."""
 
     def __init__(self) -> None:
-        self._build = LibbpfLoader().build_name()
         self._runs = self._spoilt = 0
 
-    def _hooks_are_attached(self) -> bool:
-        with contextlib.closing(Registry(self._build)) as registry:
-            ids = registry.ids()
-        for name, number in ids.items():
-            if name.startswith("link:") and (fd := open_by_id(name, number)) is not None:
-                os.close(fd)
-                return True
-        return False
-
     def expect(self) -> None:
-        time.sleep(0.03)  # the kernel frees the last run's programs and maps in the background
+        """The kernel detaches and frees the last run's programs in the background."""
+        deadline = time.monotonic() + 3
+        while (attached := _hooks_are_attached()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        time.sleep(0.3 if in_guest() else 0.03)
         self._runs += 1
-        self._spoilt += self._hooks_are_attached()
+        self._spoilt += attached
 
     def confess(self, table: Table) -> None:
         if self._spoilt:

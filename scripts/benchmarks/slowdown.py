@@ -1,13 +1,14 @@
 """How much longer a workload takes under jobacct."""
 
+import contextlib
 import functools
 import os
 import re
 from pathlib import Path
 
-from benchmarks import supplies
+from benchmarks import hook_time, supplies
 from benchmarks.figures import Table, as_change, as_ms, estimate, ratio
-from benchmarks.neighbours import Solitude, other_steps
+from benchmarks.neighbours import Solitude, other_steps, step_cgroups
 from benchmarks.peers import record_in
 from benchmarks.running import JOBACCT, Failed, Rounds, run, workload
 from jobacct.collector.core.record import StepRecord
@@ -30,9 +31,10 @@ class _Trial:
         path, mode = self._folder / "record", self.modes[0] if name == "crowded" else name
         if name != "crowded":
             self._solitude.expect()
-        wrapper = [] if name == "alone" else [JOBACCT, "run", "-q", "--json", path, "--memory-peak", mode, "--"]
-        done = run([*wrapper, *self._command], self._folder)
-        if wrapper:
+        measured = [JOBACCT, "run", "-q", "--json", str(path), "--memory-peak", mode, "--"]
+        with step_cgroups() if name == "alone" else contextlib.nullcontext(measured) as wrapper:
+            done = run([*wrapper, *self._command], self._folder)
+        if name != "alone":
             self.records.setdefault(name, []).append(record := record_in(path))
             if mode == "exact" and record.quality.sources.get("memory.peak_bytes") == "sampled":
                 raise Failed("this kernel has no hook for the memory peak")
@@ -42,15 +44,15 @@ class _Trial:
     def _play(self, names: list[str], rounds: int) -> None:
         self.rounds.play({name: functools.partial(self._once, name) for name in names}, rounds, warm_up=False)
 
-    def play(self, quick: bool, blocks: int, budget_s: float, crowd: bool = True) -> None:
+    def play(self, quick: bool, blocks: int, budget_s: float) -> None:
         """No run is without hooks while other steps run, so the crowd takes its turns in blocks: AB BA AB BA."""
         warm_up_s = run([JOBACCT, "run", "-q", "--", *self._command], self._folder).wall_s
-        affordable = budget_s / warm_up_s / (1 + len(self.modes) + crowd)
+        affordable = budget_s / warm_up_s / (2 + len(self.modes))
         blocks, rounds = (1, 1 if warm_up_s > 2 else 3) if quick else (blocks, max(round(affordable / blocks), 3))
         for turn in range(2 * blocks):
             if turn % 4 in (0, 3):
                 self._play(["alone", *self.modes], rounds)
-            elif crowd:
+            else:
                 try:
                     with other_steps(_CROWD, self.modes[0]):
                         self._play(["crowded"], rounds)
@@ -62,7 +64,7 @@ class _Trial:
         table = Table(
             title,
             f"{what} It times itself, so the collector's start is left out. Each run is set against one of the same "
-            f"round with no step on the node: {len(alone)} rounds.",
+            f"round, in the same depth of cgroups, with no step on the node: {len(alone)} rounds.",
             raw={"inside_s": self.rounds.values, "wall_s": self.wall_s},
         )
         table.tell("alone", estimate(alone).show(as_ms))
@@ -95,21 +97,23 @@ def forks(quick: bool, folder: Path) -> Table:
     trial = _Trial(folder, _pinned("brief", count), ["sampled", "exact"])
     trial.play(quick, blocks=4, budget_s=120)
     what = f"A process pinned to one CPU forks and reaps {count:,} children, which exit at once."
-    table = trial.table("A fork-and-exit loop", what, {"sampled": (1.05, "")})
+    table = trial.table("A fork-and-exit loop", what, {"sampled": (1.04, "")})
     records = [record for kept in trial.records.values() for record in kept]
     lost = sum((one.quality.lost_events or 0) + abs(count + 1 - (one.processes.count or 0)) for one in records)
     table.judge(f"events lost or processes miscounted in {len(records)} runs", lost, "{:,.0f}".format, 0, "0")
+    found, _ = hook_time.shares(_pinned("brief", 10 * count), folder, "sampled")
+    hook_time.tell(table, "the hooks' share of its CPU time, with --memory-peak sampled", found)
     return table
 
 
-def faults(quick: bool, folder: Path, guest: bool = False) -> Table:
-    mib, times = 64, 2 if guest else 4
+def faults(quick: bool, folder: Path) -> Table:
+    mib, times = 64, 4
     trial = _Trial(folder, _pinned("faults", mib, times), ["exact", "sampled"])
-    trial.play(quick, blocks=4, budget_s=150 if guest else 32, crowd=not guest)
+    trial.play(quick, blocks=4, budget_s=32)
     records = trial.records.get("exact", [])
     own_memcg = any(record.memory.charged_peak_bytes is not None for record in records)
     table = trial.table(
-        f"A page-fault loop{' in the guest' if guest else ''}, {'with' if own_memcg else 'without'} its own memcg",
+        f"A page-fault loop, {'with' if own_memcg else 'without'} its own memcg",
         f"A process pinned to one CPU maps {mib} MiB of small pages, touches each and unmaps them, {times} times.",
         {"exact": (1.03 if own_memcg else 1.2, ""), "sampled": _NONE},
     )

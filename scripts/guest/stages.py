@@ -64,6 +64,8 @@ def _command(stage: str, full: bool, out: Path) -> list[str]:
         return [*vm, *tests, "--slurm", *(["--full"] if full else [])]
     if version:
         vm.append(f"--kernel={version}")
+    if kind == "smp":
+        return [*vm, "--cpus=8", *tests, "--full", "tests/bpf/test_memory.py"]
     return [*vm, "--headers", "--timeout=5400", *tests, "--full"] if full else [*vm, *tests]
 
 
@@ -91,7 +93,7 @@ def _choose(named: Sequence[str], full: bool) -> list[str]:
     if not named and not full:
         return ["guest", "slurm", "lint", "host"]
     guests = [f"guest-{series}" for series in kernels.available()]
-    known = [*guests, "lint", "host", "slurm", *releases, "systemd"]
+    known = [*guests, "lint", "host", "slurm", *releases, "systemd", *(f"smp-{name}" for name in kernels.available())]
     for stage in named:
         if stage not in (*known, "guest"):
             raise GuestError(f"there is no stage {stage}; choose from guest, {', '.join(known)}")
@@ -118,7 +120,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/test", description="Install what the tests need, and run them.")
     parser.add_argument("--full", action="store_true", help="add the slow tests, every kernel and Slurm, and systemd")
     parser.add_argument("--jobs", type=int, default=2, metavar="N", help="stages at a time (default: %(default)s)")
-    names = "lint, host, guest, guest-SERIES, systemd, slurm or slurm-RELEASE"
+    names = "lint, host, guest, guest-SERIES, smp-SERIES, systemd, slurm or slurm-RELEASE"
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=names)
     args = parser.parse_intermixed_args()
     if args.jobs < 1:

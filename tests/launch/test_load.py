@@ -29,6 +29,7 @@ def ids(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "FOLDER", str(tmp_path / "registry/v1"))
     with contextlib.closing(Hooks(LibbpfLoader())) as hooks:
         hooks.watch(2**62, 0)
+        hooks.follow_memory(library().WATCH_CHANGES)
         yield published(registry.FOLDER)
 
 
@@ -137,7 +138,7 @@ def test_full_maps_lose_detail_and_say_so(name, cramp):
 @pytest.mark.host
 def test_memory_that_an_outsider_frees_is_written_off(monkeypatch):
     """Without a memcg the counter can drift upward. The drift, put in by hand, must neither last nor kill."""
-    monkeypatch.setattr("jobacct.collector.trackers.bpf._DRIFT_PROOF_S", 0.1)
+    monkeypatch.setattr("jobacct.collector.trackers.bpf_memory._DRIFT_PROOF_S", 0.1)
     monkeypatch.setattr("jobacct.collector.trackers.bpf.has_memcg", lambda cgroup: False)
     script = 'echo; read go; "$0" hold 30'
     with Gather(mem="100M") as gather, started(["sh", "-c", script, WORKLOAD]) as task:

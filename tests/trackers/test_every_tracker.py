@@ -80,7 +80,7 @@ def test_a_steady_job_agrees_with_psutil(tracker):
     assert near(job.record.memory.peak_bytes, 150 * MIB, 0.03)
     assert near(job.record.io.write_bytes, 50 * MIB, 0.001)
     assert near(job.record.tasks[0].io.write_bytes, 50 * MIB, 0.001)
-    assert figures_of(job.record) == job.record.quality.sources.keys()
+    assert figures_of(job.record) - {"memory.peak_processes"} == job.record.quality.sources.keys()
     assert [(process.parent, process.argv[1:3]) for process in job.tree] == [
         (None, ["hold", "90"]),
         (1, ["hold", "60"]),

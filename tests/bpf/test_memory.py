@@ -1,0 +1,174 @@
+"""The two ways to follow memory, held against each other and against a known truth."""
+
+import contextlib
+import mmap
+import os
+import subprocess
+import tempfile
+
+import pytest
+
+from jobacct.bpf import memory, registry
+from jobacct.bpf.hooks import Hooks
+from jobacct.bpf.libbpf import ffi, library
+from jobacct.bpf.loader import LibbpfLoader
+from jobacct.cgroup.group import Cgroup
+from tests.support.leaks import alive, published
+from tests.support.memory_workloads import memory_workload
+from tests.support.steps import near, run_here, started, wait_until
+from tests.support.trackers import running
+from tests.support.unprivileged import entering, own_cgroup
+from tests.support.workloads import MIB, WORKLOAD, workload
+
+BATCHES, CHANGES, OWN = library().WATCH_BATCHES, library().WATCH_CHANGES, library().WATCH_OWN_MEMCG
+
+
+def mib(pages):
+    return pages * mmap.PAGESIZE / MIB
+
+
+@pytest.fixture
+def private(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "FOLDER", str(tmp_path / "registry/v1"))
+    return tmp_path / "registry/v1"
+
+
+@pytest.fixture(scope="module")
+def hooks():
+    with contextlib.closing(Hooks(LibbpfLoader())) as held:
+        assert (held.follow_memory(BATCHES), held.follow_memory(CHANGES)) == (BATCHES, CHANGES)
+        yield held
+
+
+@contextlib.contextmanager
+def watched(hooks, folder, *methods):
+    with contextlib.closing(Cgroup(str(folder))) as cgroup:
+        watches = [hooks.watch(cgroup.id, method) for method in methods]
+        try:
+            hooks.memory.sweep(cgroup.fd)
+            yield watches
+        finally:
+            for watch in watches:
+                hooks.unwatch(watch)
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 9))])
+def test_a_random_mix_agrees_between_the_methods_and_with_the_truth(hooks, seed):
+    with (
+        own_cgroup() as folder,
+        tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs,
+        watched(hooks, folder, BATCHES | OWN, CHANGES | OWN, CHANGES) as watches,
+    ):
+        said = subprocess.check_output([*entering(folder), *memory_workload("mix", seed, 300, tmpfs)], text=True)
+        truth = int(said.partition("peak_bytes=")[2]) / MIB
+        peaks = [mib(watch.peak_pages) for watch in watches]
+        print(f"{os.cpu_count()} CPUs: truth {truth:.2f} MiB, peaks {peaks}")
+        assert max(truth, *peaks) <= 1.01 * min(truth, *peaks)
+        assert abs(mib(watches[0].anon_pages + watches[0].shmem_pages)) < 2
+
+
+@pytest.mark.guest
+def test_a_late_watch_starts_from_what_is_held_whatever_each_cpu_has_counted(hooks):
+    """One CPU's counter has risen by 120 MiB, and the other's has fallen by as much."""
+    hopper = """if True:
+        import mmap, os, sys
+        for _ in range(3):
+            os.sched_setaffinity(0, {0})
+            block = mmap.mmap(-1, 40 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+            os.sched_setaffinity(0, {1})
+            block.close()
+        block = mmap.mmap(-1, 30 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+        print(flush=True)
+        sys.stdin.read()
+    """
+    with own_cgroup() as folder, started([*entering(folder), "python", "-SIc", hopper]):
+        held = int((folder / "memory.stat").read_text().split()[1]) / MIB
+        for _ in range(2):  # the second finds the first's tally
+            with watched(hooks, folder, BATCHES | OWN) as (watch,):
+                assert held > 30 and abs(mib(watch.anon_pages) - held) < 1 and abs(mib(watch.peak_pages) - held) < 1
+
+
+@pytest.mark.guest
+def test_a_nested_memcg_counts_and_so_does_what_it_leaves_in_tmpfs(hooks):
+    with own_cgroup() as folder, tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs:
+        (folder / "cgroup.subtree_control").write_text("+memory")
+        with watched(hooks, folder, BATCHES | OWN) as (watch,):
+            for name, command in ("a", memory_workload("write", f"{tmpfs}/left", 30)), ("b", workload("spike", 40)):
+                (folder / name).mkdir()
+                subprocess.run([*entering(folder / name), *command], check=True)
+                (folder / name).rmdir()
+            assert near(mib(watch.peak_pages), 70, 0.01) and near(mib(watch.peak_shmem_pages), 30, 0.01)
+            os.remove(f"{tmpfs}/left")
+            assert abs(mib(watch.shmem_pages)) < 1
+
+
+@pytest.mark.guest
+@pytest.mark.full
+def test_the_tallies_of_ended_steps_make_room_for_new_ones(private, monkeypatch):
+    class Cramped:
+        def __getattr__(self, function):
+            return getattr(library(), function)
+
+        def bpf_object__load(self, opened):
+            for name in b"tallies", b"tallies_pool":
+                library().bpf_map__set_max_entries(library().bpf_object__find_map_by_name(opened, name), 2)
+            return library().bpf_object__load(opened)
+
+    monkeypatch.setattr("jobacct.bpf.loader.library", Cramped)
+    with contextlib.closing(Hooks(LibbpfLoader())) as keeper:
+        keeper.stay()
+        records = [run_here(workload("spike", 20))[0] for _ in range(5)]
+        crowded, _ = run_here(["sh", "-c", '"$0" spike 20; sleep 1', WORKLOAD], ntasks=6)
+    assert [record.quality.sources["memory.peak_bytes"] for record in records] == ["exact"] * 5
+    assert crowded.quality.sources["memory.peak_bytes"] == "sampled" and crowded.memory.peak_bytes > 19 * MIB
+
+
+@pytest.mark.guest
+@pytest.mark.full
+def test_a_step_with_its_own_memcg_leaves_the_hook_on_every_change_detached(private):
+    with running(workload("hold", 20)) as job:
+        job.stdout.readline()
+        assert {name.partition(".")[0] for name in alive(published(private)) if name.startswith("link:")} >= {
+            "link:batches"
+        }
+        assert not any(name.startswith("link:changes") for name in published(private))
+    wait_until(lambda: not alive(published(private)), "the hooks to go")
+
+
+def deaden(monkeypatch, group):
+    """Its programs attach, and never run."""
+    link = memory.MemoryHooks._link
+
+    def to_nothing(self, name, shared_id):
+        if not name.startswith(f"link:{group}."):
+            return link(self, name, shared_id)
+        self._fds[name] = os.dup(self._fds["link:living"])
+        return True
+
+    monkeypatch.setattr(memory.MemoryHooks, "_link", to_nothing)
+
+
+@pytest.mark.guest
+@pytest.mark.full
+def test_batch_points_that_fail_their_proof_give_way_to_every_change(private, monkeypatch):
+    deaden(monkeypatch, "batches")
+    record, _ = run_here(workload("pair", 50))
+    assert "link:changes.isolate" in published(private)
+    assert record.quality.sources["memory.peak_bytes"] == "exact" and near(record.memory.peak_bytes, 100 * MIB, 0.01)
+
+
+@pytest.mark.kernel
+@pytest.mark.host
+def test_a_hook_that_never_fires_is_not_trusted(private, monkeypatch):
+    deaden(monkeypatch, "batches")
+    deaden(monkeypatch, "changes")
+    record, _ = run_here(workload("hog", 300), mem="100M")
+    assert (record.state, record.quality.sources["memory.peak_bytes"]) == ("OUT_OF_MEMORY", "sampled")
+    assert record.memory.peak_bytes > 99 * MIB
+
+
+@pytest.mark.kernel
+@pytest.mark.host
+def test_a_watch_fills_whole_cache_lines():
+    assert ffi.sizeof("struct watch") % 64 == ffi.offsetof("struct watch", "anon_pages") % 64 == 0
