@@ -44,6 +44,7 @@ struct glance {
 	uint64_t generation;
 	uint64_t counter; /* the page counter that was last uncharged */
 	uint64_t freed_pages;
+	uint64_t charged; /* since the last look before an unmap */
 };
 
 POOLED_MAP(tallies, struct memcg_key, struct tally, MOST_MEMCGS)
@@ -237,10 +238,8 @@ FUNCTION int look(uint64_t memcg, uint64_t serial, int64_t cpu, uint32_t flags)
 		return 1;
 	if (flags & LOOK_UNSEEN && change.anon_pages + change.shmem_pages > CHARGE_BATCH_PAGES)
 		change.unseen = !in_kernel_thread(); /* khugepaged's are seen at once, and it is on one CPU at a time */
-	if (change.anon_pages)
-		ADD(tally->anon_pages, change.anon_pages);
-	if (change.shmem_pages)
-		ADD(tally->shmem_pages, change.shmem_pages);
+	ADD_ANY(tally->anon_pages, change.anon_pages);
+	ADD_ANY(tally->shmem_pages, change.shmem_pages);
 	EACH_HANDLE(i, &tally->chain)
 		change_pages(tally->chain.handle[i], &change);
 	if (is_proving(WATCH_BATCHES))
@@ -279,7 +278,23 @@ INLINE void look_at_own(uint32_t flags)
 
 INLINE void pages_are_charged(uint64_t counter)
 {
-	look_here(this_glance(), counter - OFFSET(mem_cgroup, memory), LOOK_UNSEEN);
+	struct glance *glance = this_glance();
+
+	if (glance)
+		glance->charged = 1;
+	look_here(glance, counter - OFFSET(mem_cgroup, memory), LOOK_UNSEEN);
+}
+
+/* This brings in the last batch of a spike. A loop of small maps needs only one look in each batch. */
+INLINE void pages_will_be_unmapped(void)
+{
+	struct glance *glance = this_glance();
+	struct watch *node = node_watch();
+
+	if (!glance || !node || !(glance->charged || node->prover)) /* the root memcg charges nothing */
+		return;
+	glance->charged = 0;
+	look_here(glance, memcg_of(bpf_get_current_task()), LOOK_UNSEEN);
 }
 
 INLINE void pages_are_uncharged(uint64_t counter, uint64_t pages)

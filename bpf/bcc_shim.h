@@ -11,6 +11,7 @@
 #define INLINE static inline __attribute__((always_inline))
 /* BCC cannot link one BPF function to another, so the verifier walks every call; shorter loops make that bearable. */
 #define FUNCTION INLINE
+#define ADD_ANY ADD /* with no branch */
 #define CGROUP_DEPTH 32
 /* Copies a value onto itself, after which the verifier no longer keeps a path apart for each value that it may have. */
 #define FORGET(pointer) bpf_probe_read_kernel(pointer, sizeof(*(pointer)), pointer)

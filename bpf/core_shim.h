@@ -12,6 +12,7 @@ typedef long long int64_t;
 /* The verifier checks a global function once, not at every call in every turn of a loop. */
 #define FUNCTION __attribute__((noinline))
 #define LOOP _Pragma("clang loop unroll(disable)")
+#define ADD_ANY(field, amount) ((amount) ? ADD(field, amount) : (void)0)
 #define WITH_FAMILIES /* they are founded by the iterator, which BCC lacks */
 
 static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)1;

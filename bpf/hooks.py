@@ -125,6 +125,7 @@ class Hooks:
             self._lib.bpf_map_delete_elem(self._fds["map:rings"], key)
         self._set_watchers(stale.cgroup_id, [h for h in self._watchers(stale.cgroup_id) if h != stale.handle])
         self._lib.bpf_map_update_elem(self._fds["map:watches"], key, ffi.new("struct watch *"), 0)
+        self._new_generation()
 
     def _watchers(self, cgroup_id: int) -> list[int]:
         found = ffi.new("struct watchers *")

@@ -72,6 +72,11 @@ INLINE uint64_t cgroup_of(uint64_t task)
 	return READ64(READ64(task, task_struct, cgroups), css_set, dfl_cgrp);
 }
 
+INLINE uint64_t cgroup_id_of(uint64_t cgroup)
+{
+	return READ64(READ64(cgroup, cgroup, kn), kernfs_node, id);
+}
+
 INLINE uint64_t runtime_ns_of(uint64_t task)
 {
 	return READ64(task, task_struct, se.sum_exec_runtime);

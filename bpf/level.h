@@ -49,10 +49,8 @@ FUNCTION int change_pages(uint32_t handle, struct change *change)
 
 	if (!watch || !change)
 		return 0;
-	if (change->anon_pages)
-		ADD(watch->anon_pages, change->anon_pages);
-	if (change->shmem_pages)
-		ADD(watch->shmem_pages, change->shmem_pages);
+	ADD_ANY(watch->anon_pages, change->anon_pages);
+	ADD_ANY(watch->shmem_pages, change->shmem_pages);
 	anon = FRESH(watch->anon_pages) + watch->anon_bias;
 	shmem = FRESH(watch->shmem_pages) + watch->shmem_bias;
 	rise = change->anon_pages + change->shmem_pages;

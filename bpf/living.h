@@ -159,7 +159,7 @@ INLINE void visit_thread(struct task_struct *task, uint64_t pass, void *seq)
 		room.adopters.length = 0;
 		extend_chain(&room.adopters, cgroup_of(address), WATCH_ADOPT, WATCH_ADOPT);
 		if (room.adopters.length || founder)
-			enrol(address, READ64(address, task_struct, real_parent), founder);
+			enrol(address, READ64(address, task_struct, real_parent), founder, 0);
 	}
 	sight(task, &room.seen);
 	step = count_thread(address, &room.seen, pass);

@@ -44,17 +44,18 @@ POOLED_MAP(processes, uint64_t, struct process, MOST_PROCESSES)
 POOLED_MAP(threads, uint64_t, struct thread, MOST_THREADS) /* by the address of the task_struct */
 PER_CPU_VALUE(exec_events, struct exec_event)
 
+/* Most are 0 for a brief process, and a test costs less than an atomic addition. */
 INLINE void add_counters(struct counters *total, struct counters *more)
 {
-	ADD(total->rchar, more->rchar);
-	ADD(total->wchar, more->wchar);
-	ADD(total->read_bytes, more->read_bytes);
-	ADD(total->write_bytes, more->write_bytes);
-	ADD(total->cancelled_write_bytes, more->cancelled_write_bytes);
-	ADD(total->maj_flt, more->maj_flt);
+	ADD_ANY(total->rchar, more->rchar);
+	ADD_ANY(total->wchar, more->wchar);
+	ADD_ANY(total->read_bytes, more->read_bytes);
+	ADD_ANY(total->write_bytes, more->write_bytes);
+	ADD_ANY(total->cancelled_write_bytes, more->cancelled_write_bytes);
+	ADD_ANY(total->maj_flt, more->maj_flt);
 	ADD(total->runtime_ns, more->runtime_ns);
-	ADD(total->user_ns, more->user_ns);
-	ADD(total->system_ns, more->system_ns);
+	ADD_ANY(total->user_ns, more->user_ns);
+	ADD_ANY(total->system_ns, more->system_ns);
 }
 
 INLINE struct process *process_of(uint64_t task)
@@ -66,10 +67,40 @@ INLINE struct process *process_of(uint64_t task)
 
 #ifdef WITH_FAMILIES
 #include "families.h"
+
+/* The last cgroup in which this CPU forked. Only the fork hook uses it, since that cannot interrupt itself. */
+struct last_fork {
+	uint64_t cgroup_id;
+	uint32_t generation;
+	struct chain chain;
+};
+
+PER_CPU_VALUE(last_forks, struct last_fork)
+
+INLINE void find_watches(struct chain *chain, uint64_t cgroup, int at_fork)
+{
+	uint32_t zero = 0, generation;
+	struct last_fork *last = at_fork ? LOOKUP(last_forks, &zero) : 0;
+	struct watch *node = node_watch();
+	uint64_t id = cgroup_id_of(cgroup);
+
+	generation = node ? node->handle : 0;
+	if (last && last->cgroup_id == id && last->generation == generation) {
+		*chain = last->chain;
+		return;
+	}
+	extend_chain(chain, cgroup, WATCH_MEMORY_ONLY, 0);
+	if (last && chain->length < CHAIN_LENGTH) { /* a full one counts each process that it has no room for */
+		last->cgroup_id = id;
+		last->generation = generation;
+		last->chain = *chain;
+	}
+}
 #else
 #define inherit(chain, task, flags)
-#define found_family(chain, founder)
+#define found_family(chain, founder) (void)0
 #define credit_teardown(process, cpu_ns)
+#define find_watches(chain, cgroup, at_fork) extend_chain(chain, cgroup, WATCH_MEMORY_ONLY, 0)
 #endif
 
 /* Fill in the event as the watch's collector should see it. */
@@ -220,16 +251,17 @@ FUNCTION int add_thread(uint64_t task, uint64_t id)
 }
 
 /* Start to follow a thread if it is watched, or bring its process up to date. `founder` is its key, if it is one. */
-FUNCTION int enrol(uint64_t task, uint64_t parent, uint64_t founder)
+FUNCTION int enrol(uint64_t task, uint64_t parent, uint64_t founder, int at_fork)
 {
 	uint64_t id = process_id_of(task);
 	struct process *process = POOLED_LOOKUP(processes, &id);
 	struct chain chain = {};
 	int created = 0, error;
 
-	extend_chain(&chain, cgroup_of(task), WATCH_MEMORY_ONLY, 0);
+	find_watches(&chain, cgroup_of(task), at_fork);
 	inherit(&chain, process ? task : parent, WATCH_FAMILY);
-	found_family(&chain, founder);
+	if (founder)
+		found_family(&chain, founder);
 	if (!process) {
 		if (!chain.length)
 			return 0;
@@ -335,8 +367,8 @@ FUNCTION int thread_exits(uint64_t task)
 	runtime_ns = counters.runtime_ns;
 	note_peaks(process, task);
 	ADD(process->cpu_ns, runtime_ns);
-	ADD(process->rchar, counters.rchar);
-	ADD(process->wchar, counters.wchar);
+	ADD_ANY(process->rchar, counters.rchar);
+	ADD_ANY(process->wchar, counters.wchar);
 	if (thread) {
 		/* Before the totals rise, or a pass of the iterator could count this thread a second time. */
 		thread->counted_ns = runtime_ns;
@@ -410,7 +442,7 @@ INLINE void thread_is_made(uint64_t task)
 	 */
 	if (known && (known->exited || known->process != process_id_of(task)))
 		forget_thread(task, known->process, 0);
-	enrol(task, bpf_get_current_task(), 0);
+	enrol(task, bpf_get_current_task(), 0, 1);
 }
 
 FUNCTION int send_exec(uint32_t handle)

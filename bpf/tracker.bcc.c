@@ -32,7 +32,7 @@ int jobacct_adopt(struct bpf_raw_tracepoint_args *context)
 	uint64_t leader = leader_of(bpf_get_current_task());
 
 	if (!LOOKUP(threads, &leader))
-		enrol(leader, READ64(leader, task_struct, real_parent), 0);
+		enrol(leader, READ64(leader, task_struct, real_parent), 0, 0);
 	return 0;
 }
 
@@ -47,7 +47,7 @@ int jobacct_move(struct bpf_raw_tracepoint_args *context)
 	uint64_t task = context->args[2];
 
 	if ((uint8_t)context->args[3] && !(READ32(task, task_struct, flags) & TASK_IS_EXITING))
-		enrol(task, READ64(task, task_struct, real_parent), 0);
+		enrol(task, READ64(task, task_struct, real_parent), 0, 0);
 	return 0;
 }
 

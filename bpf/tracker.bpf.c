@@ -33,7 +33,7 @@ SEC("tp_btf/cgroup_attach_task") int jobacct_move(uint64_t *context)
 
 	/* Threads that move alone stay within their process's subtree. */
 	if ((uint8_t)ARGUMENT(3) && !(READ32(task, task_struct, flags) & TASK_IS_EXITING))
-		enrol(task, READ64(task, task_struct, real_parent), 0);
+		enrol(task, READ64(task, task_struct, real_parent), 0, 0);
 	return 0;
 }
 
@@ -103,7 +103,7 @@ SEC("fentry/page_counter_uncharge") int jobacct_uncharge(uint64_t *context)
 
 SEC("fentry/tlb_gather_mmu") int jobacct_unmap(uint64_t *context)
 {
-	look_at_own(LOOK_UNSEEN);
+	pages_will_be_unmapped();
 	return 0;
 }
 

@@ -67,7 +67,7 @@ INLINE void append_watch(struct chain *chain, uint32_t handle, uint32_t mask, ui
 
 FUNCTION int append_watchers(struct chain *chain, uint64_t cgroup, uint32_t mask, uint32_t wanted)
 {
-	uint64_t id = READ64(READ64(cgroup, cgroup, kn), kernfs_node, id);
+	uint64_t id = cgroup_id_of(cgroup);
 	struct watchers *watchers = LOOKUP(cgroups, &id);
 
 	FORGET(chain);

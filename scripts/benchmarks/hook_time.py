@@ -57,9 +57,8 @@ def tell(table: Table, label: str, found: dict[str, float], most: float | None =
         table.tell(label, f"{sum(found.values()):.2%}")
     else:
         table.judge(label, sum(found.values()), "{:.2%}".format, most)
-    table.notes.append(
-        f"By hook: {', '.join(f'{name} {share:.2%}' for name, share in found.items() if share >= 5e-5)}."
-    )
+    parts = (f"{name} {share:.2%}" for name, share in found.items() if share >= 5e-5)
+    table.notes.append(f"By hook: {', '.join(parts)}.")
 
 
 def build(quick: bool, folder: Path) -> Table:
