@@ -9,7 +9,6 @@
 
 #define MOST_MEMCGS 32768
 #define MOST_MEMCG_CPUS 131072
-#define SMALL_FREES_PAGES 32 /* so many may be freed, a few at a time, between two looks */
 #define EVERY_CPU (-1)
 
 /* The serial number tells a memcg from the next at its address. */
@@ -42,9 +41,9 @@ struct glance {
 	uint64_t stranger; /* the last memcg that was found to have no watch */
 	uint64_t stranger_serial;
 	uint64_t generation;
-	uint64_t counter; /* the page counter that was last uncharged */
-	uint64_t freed_pages;
-	uint64_t charged; /* since the last look before an unmap */
+	uint64_t counter;     /* the page counter that was last looked at */
+	uint64_t freed_pages; /* from that, since */
+	uint64_t growing;     /* a charge found its memcg growing, and no look has come before an unmap since */
 };
 
 POOLED_MAP(tallies, struct memcg_key, struct tally, MOST_MEMCGS)
@@ -204,7 +203,8 @@ enum look_flag {
 	LOOK_KNOWN = 2   /* only at a memcg that has a tally */
 };
 
-/* Returns 0 if the memcg has no watch. */
+enum { STRANGER, STEADY, GROWING };
+
 FUNCTION int look(uint64_t memcg, uint64_t serial, int64_t cpu, uint32_t flags)
 {
 	struct memcg_key key = {memcg, serial, EVERY_CPU};
@@ -218,9 +218,9 @@ FUNCTION int look(uint64_t memcg, uint64_t serial, int64_t cpu, uint32_t flags)
 		tally = POOLED_LOOKUP(tallies, &key);
 	}
 	if (!tally || !node)
-		return 0;
+		return STRANGER;
 	if (!is_first && FRESH(tally->state) >= TALLY_NEW)
-		return 1;
+		return STEADY;
 	if (!is_first && tally->generation != node->handle)
 		renew_chain(tally, memcg, node->handle);
 	/* The first sum is over all CPUs, since one CPU's counter alone can be anything. */
@@ -232,10 +232,10 @@ FUNCTION int look(uint64_t memcg, uint64_t serial, int64_t cpu, uint32_t flags)
 		tally->shmem_pages = change.shmem_pages;
 		FRESH(tally->state) = TALLY_READY;
 		renew_chain(tally, memcg, node->handle);
-		return 1;
+		return GROWING;
 	}
 	if (!change.anon_pages && !change.shmem_pages && !change.lazy_pages)
-		return 1;
+		return STEADY;
 	if (flags & LOOK_UNSEEN && change.anon_pages + change.shmem_pages > CHARGE_BATCH_PAGES)
 		change.unseen = !in_kernel_thread(); /* khugepaged's are seen at once, and it is on one CPU at a time */
 	ADD_ANY(tally->anon_pages, change.anon_pages);
@@ -244,24 +244,27 @@ FUNCTION int look(uint64_t memcg, uint64_t serial, int64_t cpu, uint32_t flags)
 		change_pages(tally->chain.handle[i], &change);
 	if (is_proving(WATCH_BATCHES))
 		change_pages(PROOF, &change);
-	return 1;
+	return change.anon_pages + change.shmem_pages > CHARGE_BATCH_PAGES / 4 ? GROWING : STEADY;
 }
 
-INLINE void look_here(struct glance *glance, uint64_t memcg, uint32_t flags)
+INLINE int look_here(struct glance *glance, uint64_t memcg, uint32_t flags)
 {
 	uint64_t serial = READ64(memcg, mem_cgroup, css.serial_nr), generation;
 	struct watch *node = node_watch();
+	int found;
 
 	if (!glance || !node)
-		return;
+		return STRANGER;
 	generation = node->handle;
 	if (glance->stranger == memcg && glance->stranger_serial == serial && glance->generation == generation)
-		return;
-	if (!look(memcg, serial, bpf_get_smp_processor_id(), flags) && !node->prover) {
+		return STRANGER;
+	found = look(memcg, serial, bpf_get_smp_processor_id(), flags);
+	if (found == STRANGER && !node->prover) {
 		glance->stranger = memcg;
 		glance->stranger_serial = serial;
 		glance->generation = generation;
 	}
+	return found;
 }
 
 INLINE struct glance *this_glance(void)
@@ -280,20 +283,23 @@ INLINE void pages_are_charged(uint64_t counter)
 {
 	struct glance *glance = this_glance();
 
-	if (glance)
-		glance->charged = 1;
-	look_here(glance, counter - OFFSET(mem_cgroup, memory), LOOK_UNSEEN);
+	if (!glance)
+		return;
+	glance->counter = counter;
+	glance->freed_pages = 0;
+	if (look_here(glance, counter - OFFSET(mem_cgroup, memory), LOOK_UNSEEN) == GROWING)
+		glance->growing = 1;
 }
 
-/* This brings in the last batch of a spike. A loop of small maps needs only one look in each batch. */
+/* This brings in the last batch of a spike. A loop of small maps is spared it. */
 INLINE void pages_will_be_unmapped(void)
 {
 	struct glance *glance = this_glance();
 	struct watch *node = node_watch();
 
-	if (!glance || !node || !(glance->charged || node->prover)) /* the root memcg charges nothing */
+	if (!glance || !node || !(glance->growing || node->prover)) /* the root memcg charges nothing */
 		return;
-	glance->charged = 0;
+	glance->growing = 0;
 	look_here(glance, memcg_of(bpf_get_current_task()), LOOK_UNSEEN);
 }
 
@@ -301,7 +307,7 @@ INLINE void pages_are_uncharged(uint64_t counter, uint64_t pages)
 {
 	struct glance *glance = this_glance();
 
-	if (!glance || (glance->counter == counter && (glance->freed_pages += pages) < SMALL_FREES_PAGES))
+	if (!glance || (glance->counter == counter && (glance->freed_pages += pages) <= CHARGE_BATCH_PAGES))
 		return;
 	glance->counter = counter;
 	glance->freed_pages = 0;

@@ -116,7 +116,8 @@ FUNCTION int describe(struct event *event, struct process *process, uint64_t tas
 	event->pid = pid_in_namespace(leader, watch->pid_ns);
 	event->task = task_in_step(&process->chain, handle);
 	event->start_ns = read_u64(leader + START_TIME_OFFSET);
-	event->time_ns = bpf_ktime_get_boot_ns();
+	if (event->kind != EVENT_START)
+		event->time_ns = bpf_ktime_get_boot_ns();
 	event->cpu_ns = process->cpu_ns;
 	event->rchar = process->rchar;
 	event->wchar = process->wchar;
@@ -131,7 +132,8 @@ FUNCTION int describe(struct event *event, struct process *process, uint64_t tas
 		if ((event->status & 0x7f) == 9 && READ64(READ64(task, task_struct, signal), signal_struct, oom_mm))
 			event->flags |= EVENT_OOM_VICTIM;
 	}
-	bpf_probe_read_kernel(event->comm, sizeof(event->comm), (void *)(leader + OFFSET(task_struct, comm)));
+	((uint64_t *)event->comm)[0] = read_u64(leader + OFFSET(task_struct, comm));
+	((uint64_t *)event->comm)[1] = read_u64(leader + OFFSET(task_struct, comm) + 8);
 	return 0;
 }
 

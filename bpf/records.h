@@ -94,10 +94,11 @@ struct watch {
 	uint64_t left;
 	uint64_t lost;     /* events that found the ring buffer full */
 	uint64_t untracked; /* forks and exits that found no entry, or no room for one */
+	uint64_t unchecked_bytes;
 	uint64_t vm_peak_pages;
 	struct counters ended;
 	struct living living;
-	uint64_t padding[6]; /* to whole cache lines */
+	uint64_t padding[5]; /* to whole cache lines */
 };
 
 /* Where a memcg's counters for one CPU keep what batches.h reads, in bytes. Kernels differ, so Python finds out. */

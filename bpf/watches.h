@@ -4,6 +4,7 @@
 #ifndef CGROUP_DEPTH
 #define CGROUP_DEPTH 256 /* how far below a watched cgroup a job may go */
 #endif
+#define RING_CHECK_BYTES 2048 /* sent between two looks at how full a ring is */
 #ifndef FORGET
 #define FORGET(pointer) /* for a loader without global functions, whose arguments the verifier knows nothing of */
 #endif
@@ -129,8 +130,11 @@ INLINE int send(struct watch *watch, void *event, uint64_t size, int urgent)
 	void *ring = LOOKUP(rings, &slot);
 
 	if (ring) {
-		if (bpf_ringbuf_query(ring, USED) > bpf_ringbuf_query(ring, CAPACITY) / 8 && !watch->woken)
-			urgent = watch->woken = 1;
+		if ((watch->unchecked_bytes += size) >= RING_CHECK_BYTES) {
+			watch->unchecked_bytes = 0;
+			if (bpf_ringbuf_query(ring, USED) > bpf_ringbuf_query(ring, CAPACITY) / 8 && !watch->woken)
+				urgent = watch->woken = 1;
+		}
 		if (!bpf_ringbuf_output(ring, event, size, urgent ? FORCE_WAKEUP : NO_WAKEUP))
 			return 1;
 		watch->woken = 0;
