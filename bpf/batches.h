@@ -282,13 +282,21 @@ INLINE void look_at_own(uint32_t flags)
 INLINE void pages_are_charged(uint64_t counter)
 {
 	struct glance *glance = this_glance();
+	struct watch *node = node_watch();
 
-	if (!glance)
+	if (!glance || !node)
 		return;
+	if (!node->has_seen_a_charge)
+		node->has_seen_a_charge = 1;
 	glance->counter = counter;
 	glance->freed_pages = 0;
 	if (look_here(glance, counter - OFFSET(mem_cgroup, memory), LOOK_UNSEEN) == GROWING)
 		glance->growing = 1;
+}
+
+INLINE int is_in_root_memcg(void)
+{
+	return !READ64(memcg_of(bpf_get_current_task()), mem_cgroup, css.parent);
 }
 
 /* This brings in the last batch of a spike. A loop of small maps is spared it. */
@@ -297,7 +305,7 @@ INLINE void pages_will_be_unmapped(void)
 	struct glance *glance = this_glance();
 	struct watch *node = node_watch();
 
-	if (!glance || !node || !(glance->growing || node->prover)) /* the root memcg charges nothing */
+	if (!glance || !node || !(glance->growing || (node->prover && is_in_root_memcg()))) /* which charges nothing */
 		return;
 	glance->growing = 0;
 	look_here(glance, memcg_of(bpf_get_current_task()), LOOK_UNSEEN);

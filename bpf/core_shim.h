@@ -62,7 +62,7 @@ struct mm_rss_stat { atomic64_t count[4]; };
 struct mm_struct {
 	unsigned long hiwater_rss, hiwater_vm, total_vm, arg_start, arg_end;
 	struct percpu_counter rss_stat[4];
-	atomic64_t hugetlb_usage;
+	atomic64_t hugetlb_usage, pgtables_bytes;
 	struct task_struct *owner;
 };
 struct mm_struct___atomic { struct mm_rss_stat rss_stat; };

@@ -12,6 +12,7 @@ struct sighting {
 	uint64_t reader_task;
 	uint32_t anon_pages;
 	uint32_t resident_pages;
+	uint32_t table_kib;
 	uint16_t cpu;
 	uint8_t first_of_process;
 	uint8_t busy;
@@ -58,6 +59,7 @@ FUNCTION int add_sighting(uint32_t handle, struct sighting *seen)
 	living->anon_pages += seen->anon_pages;
 	living->vm_pages += seen->vm_pages;
 	living->resident_pages += seen->resident_pages;
+	living->table_kib += seen->table_kib;
 	living->processes += seen->first_of_process;
 	if (seen->busy)
 		living->busy_cpu[living->busy_threads++ & (BUSY_CPUS - 1)] = seen->cpu;
@@ -84,7 +86,7 @@ FUNCTION int count_thread(uint64_t task, struct sighting *seen, uint64_t pass)
 		seen->first_of_process = 1;
 	}
 	if (!seen->first_of_process)
-		seen->anon_pages = seen->vm_pages = seen->resident_pages = 0;
+		seen->anon_pages = seen->vm_pages = seen->resident_pages = seen->table_kib = 0;
 	seen->busy = seen->counters.runtime_ns != thread->seen_ns;
 	thread->seen_ns = seen->counters.runtime_ns;
 	EACH_HANDLE(i, &process->chain)
@@ -114,6 +116,7 @@ INLINE void sight(struct task_struct *task, struct sighting *seen)
 	seen->anon_pages = rss_pages_of(number(mm), RSS_ANON);
 	seen->resident_pages = peak_rss_pages_of(number(mm));
 	seen->resident_pages += HUGETLB_PAGES(number(mm)) + rss_pages_of(number(mm), RSS_FILE) + rss_pages_of(number(mm), RSS_SWAP);
+	seen->table_kib = READ64(number(mm), mm_struct, pgtables_bytes) >> 10;
 	seen->vm_pages = mm->total_vm;
 	seen->first_of_process = task == leader;
 }

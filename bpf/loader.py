@@ -30,13 +30,16 @@ _FUNCTIONS = {
     "teardown": "tlb_gather_mmu_fullmm",
     "advise": "do_madvise",
     "thp": "do_huge_pmd_anonymous_page",
+    "split": "deferred_split_folio",
+    "split_old": "deferred_split_huge_page",
     "hugetlb": "hugetlb_fault",
     "peaks": "taskstats_exit",
 }
 _BATCH_POINTS = ("charge", "uncharge", "unmap", "teardown", "advise", "migrate")
+_HUGE_PAGE_POINTS = ("thp", "split", "split_old")
 _CALLED = ("sweep", "copy", "tidy")
 _GROUPS = {
-    "batches": (*_BATCH_POINTS, "thp"),
+    "batches": (*_BATCH_POINTS, *_HUGE_PAGE_POINTS),
     "changes": ("mem", "mem_fn", "isolate", "collapse"),
     "hugetlb": ("hugetlb",),
 }
@@ -93,7 +96,7 @@ def _choose(wanted: set[str], exists: Callable[[str], bool]) -> set[str]:
     if changes := found("mem") or found("mem_fn"):
         chosen |= changes | found("isolate", "collapse")
     if len(found(*_BATCH_POINTS)) == len(_BATCH_POINTS):
-        chosen |= {*_BATCH_POINTS, *_CALLED, *found("thp")}
+        chosen |= {*_BATCH_POINTS, *_CALLED, *found(*_HUGE_PAGE_POINTS)}
     return chosen
 
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import mmap
 import os
+import resource
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from jobacct.bpf.libbpf import ffi, library
 from jobacct.bpf.registry import Registry, open_by_id
 
 _DETACHING_S = 5
-_TRIES = 3
+_TRIES = 8
 # The known allocations, in pages. They differ enough that no counter which moves with two of them passes for one.
 _ANON, _LAZY, _SHMEM = 300, 150, 700
 _SLACK = 40  # the kernel's own batches, and what Python allocates meanwhile
@@ -25,34 +26,44 @@ class MemoryHooks:
 
     def __init__(self, fds: dict[str, int], registry: Registry, node: Any, as_prover: Callable[[int], Any]) -> None:
         self._lib, self._fds, self._registry, self._node, self._as_prover = library(), fds, registry, node, as_prover
-        self._attached: dict[str, bool] = {}
+        self._attached: set[str] = set()
 
     def follow(self, method: int) -> bool:
         """Whether the method works here. The first collector to ask finds out for all."""
-        node, group = self._node, "batches" if method == self._lib.WATCH_BATCHES else "changes"
+        node, group = self._node, _group(method)
         self.tidy()  # what was left while no hook was attached is out of date
         if node.tried & method:
             return bool(node.proven & method) and self.attach(group)
-        node.gathered_pages = self.gathered_pages
-        with contextlib.suppress(OSError), _on_one_cpu():
+        node.gathered_pages, works = self.gathered_pages, False
+        with contextlib.suppress(OSError):  # after a passing fault, the next collector tries again
             is_ready = group == "changes" or ("prog:copy" in self._fds and _tried(self._find_layout))
-            if is_ready and self.attach(group) and _tried(lambda: self._sees_a_spike(method)):
-                node.proven |= method
-        node.tried |= method
-        if not node.proven & method:
+            works = is_ready and self.attach(group) and _tried(lambda: self._sees_a_spike(method))
+            node.proven |= method * works
+            node.tried |= method
+        if not works:
             self._detach(group)
-        return bool(node.proven & method)
+        return works
+
+    def has_failed(self, method: int) -> bool:
+        """Whether this kernel has its programs, and they could not be attached or proved."""
+        return not self._node.proven & method and any(name.startswith(f"prog:{_group(method)}.") for name in self._fds)
+
+    def sees_charges(self) -> bool:
+        """Ask once a memcg has been charged. A collector in the root memcg could not prove this hook."""
+        if not self._node.has_seen_a_charge:
+            self._node.proven &= ~self._lib.WATCH_BATCHES
+        return bool(self._node.has_seen_a_charge)
 
     def attach(self, group: str) -> bool:
         if group not in self._attached:
             names = [name.replace("prog:", "link:") for name in self._fds if name.startswith(f"prog:{group}.")]
             shared = self._registry.ids() if names else {}
-            self._attached[group] = bool(names) and all(self._link(name, shared.get(name)) for name in names)
-            if not self._attached[group]:
-                self._detach(group)
-            elif names:
+            if names and all(self._link(name, shared.get(name)) for name in names):
+                self._attached.add(group)
                 self._registry.publish(self._fds, shared)
-        return self._attached[group]
+            else:
+                self._detach(group)
+        return group in self._attached
 
     def _link(self, name: str, shared_id: int | None) -> bool:
         fd = None if shared_id is None else open_by_id(name, shared_id)
@@ -67,6 +78,7 @@ class MemoryHooks:
         return True
 
     def _detach(self, group: str) -> None:
+        self._attached.discard(group)
         for name in [name for name in self._fds if name.startswith(f"link:{group}.")]:
             os.close(self._fds.pop(name))
 
@@ -119,9 +131,35 @@ class MemoryHooks:
             return bool(abs(node.peak_pages - _ANON) < _SLACK)
 
 
+def _group(method: int) -> str:
+    return "batches" if method == library().WATCH_BATCHES else "changes"
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """This thread keeps to its CPU and, if it may, has it to itself. That lasts a few milliseconds."""
+    with contextlib.ExitStack() as restore:
+        restore.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {library().sched_getcpu()})
+        with contextlib.suppress(OSError):
+            before = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+            restore.callback(os.sched_setscheduler, 0, *before)
+        yield
+
+
+@_undisturbed()
 def _tried(trial: Callable[[], bool]) -> bool:
-    """Another process of our memcg can come between."""
-    return any(trial() for _ in range(_TRIES))
+    """Another process of our memcg can come between, so a failure counts only if nothing did."""
+    failures = 0
+    for _ in range(_TRIES):
+        before = resource.getrusage(resource.RUSAGE_THREAD)[-2:]
+        if trial():
+            return True
+        failures += resource.getrusage(resource.RUSAGE_THREAD)[-2:] == before
+        if failures > 1:
+            return False
+    raise InterruptedError
 
 
 def _touched(pages: int, sharing: int) -> mmap.mmap:
@@ -130,13 +168,3 @@ def _touched(pages: int, sharing: int) -> mmap.mmap:
         block.madvise(mmap.MADV_NOHUGEPAGE)
     block[:: mmap.PAGESIZE] = b"x" * pages
     return block
-
-
-@contextlib.contextmanager
-def _on_one_cpu() -> Iterator[None]:
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {library().sched_getcpu()})
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)

@@ -10,6 +10,7 @@
 #define ALREADY_THERE (-17) /* -EEXIST */
 #define MOST_THREADS 262144
 #define MOST_PROCESSES 131072
+#define LEAST_HELD_PAGES 1024 /* more than a launcher holds between fork and exec */
 #define FORK_SLACK_PAGES 256 /* what a child may touch between fork and exec without it counting as its own peak */
 
 struct process {
@@ -456,6 +457,7 @@ FUNCTION int send_exec(uint32_t handle)
 
 	if (!event || !watch || !(watch->flags & WATCH_EVENTS))
 		return 0;
+	event->peak_ns = watch->dated_pages > LEAST_HELD_PAGES ? watch->peak_ns : 0;
 	size = FRESH(event->argv_bytes);
 	return size > ARGV_BYTES ? 0 : send(watch, event, __builtin_offsetof(struct exec_event, argv) + size, 0);
 }

@@ -40,6 +40,7 @@ struct living {
 	struct counters counters;
 	uint64_t anon_pages;
 	uint64_t vm_pages;
+	uint64_t table_kib; /* page tables */
 	uint64_t resident_pages; /* the sum of the processes' peaks, swap and hugetlb pages, and again of their mapped files */
 	uint64_t reader_task; /* the reader's task_struct, once it has been recognised */
 	uint32_t processes;
@@ -87,6 +88,7 @@ struct watch {
 	int gathered_pages;     /* how many a CPU may gather before it passes them on */
 	uint32_t tried;         /* WATCH_CHANGES and WATCH_BATCHES */
 	uint32_t proven;
+	uint64_t has_seen_a_charge; /* slot 0 only */
 
 	uint64_t started;
 	int64_t running;
@@ -98,7 +100,7 @@ struct watch {
 	uint64_t vm_peak_pages;
 	struct counters ended;
 	struct living living;
-	uint64_t padding[5]; /* to whole cache lines */
+	uint64_t padding[3]; /* to whole cache lines */
 };
 
 /* Where a memcg's counters for one CPU keep what batches.h reads, in bytes. Kernels differ, so Python finds out. */
@@ -147,7 +149,7 @@ struct exec_event {
 	uint16_t flags;
 	uint32_t argv_bytes;
 	uint64_t id;
-	uint64_t unused;
+	uint64_t peak_ns; /* when the step's memory peak was, if that is large enough to have a holder */
 	char comm[16];
 	char argv[ARGV_BYTES];
 };

@@ -120,6 +120,19 @@ SEC("fexit/do_madvise") int jobacct_advise(uint64_t *context)
 	return 0;
 }
 
+/* Nor does munmap on a part of one, which leaves it to be split later. The function had the second name until 6.3. */
+SEC("fentry/deferred_split_folio") int jobacct_split(uint64_t *context)
+{
+	look_at_own(0);
+	return 0;
+}
+
+SEC("fentry/deferred_split_huge_page") int jobacct_split_old(uint64_t *context)
+{
+	look_at_own(0);
+	return 0;
+}
+
 /* A huge page is charged before it is counted, and is too large to wait for the next look. */
 SEC("fexit/do_huge_pmd_anonymous_page") int jobacct_thp(uint64_t *context)
 {

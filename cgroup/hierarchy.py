@@ -68,5 +68,10 @@ def find_hierarchy() -> Hierarchy:
     return choose_hierarchy(read_file("/proc/self/mountinfo"), read_file("/proc/self/cgroup"))
 
 
+def charges_hugetlb() -> bool:
+    """Whether hugetlb pages count towards memory.max."""
+    return re.search(r" cgroup2 \S+ \S*\bmemory_hugetlb_accounting\b", read_file("/proc/self/mountinfo")) is not None
+
+
 def _unescape(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field) if "\\" in field else field

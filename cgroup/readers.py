@@ -22,6 +22,11 @@ class MemoryStat(NamedTuple):
     inactive_anon: int | None
     active_anon: int | None
     unevictable: int | None
+    pagetables: int | None
+    kernel_stack: int | None
+    sock: int | None
+    slab_unreclaimable: int | None
+    slab_reclaimable: int | None
 
 
 class MemoryEvents(NamedTuple):

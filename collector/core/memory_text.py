@@ -3,28 +3,29 @@
 from collections import defaultdict
 
 from jobacct.collector.core.commands import command_name
-from jobacct.collector.core.record import Memory, Oom, OomProcess
+from jobacct.collector.core.record import MOST_PEAK_PROCESSES, Memory, Oom, OomProcess
 from jobacct.collector.core.text import format_bytes
 
-# Every program maps itself and its libraries, so less than this says nothing about a job.
-NOTABLE_MAPPED_BYTES = 16 << 20
+# Every program maps itself and its libraries, and has page tables, so less than this says nothing about a job.
+NOTABLE_MAPPED_BYTES = NOTABLE_KERNEL_BYTES = 16 << 20
 _NOTABLE_BYTES = 1 << 20
 _MOST_HOLDERS = 3
 
 
 def holders_text(memory: Memory) -> str:
     """The largest commands at the peak, by resident size. Empty if they are unknown."""
-    sizes = defaultdict(list)
+    sizes, last = defaultdict(list), ""
     for process in memory.peak_processes or ():
-        sizes[command_name(process.comm, process.script)].append(process.rss_bytes)
+        sizes[last := command_name(process.comm, process.script)].append(process.rss_bytes)
     ranked = sorted(sizes.items(), key=lambda item: -sum(filter(None, item[1])))
-    named = []
+    named, is_cut = [], len(memory.peak_processes or ()) >= MOST_PEAK_PROCESSES
     for name, each in ranked[:_MOST_HOLDERS]:
         largest = max(filter(None, each), default=None)
         if len(each) == 1:
             named.append(name + (f" ({format_bytes(largest)})" if largest else ""))
         else:  # they may share pages, so their sum would mislead
-            named.append(f"{len(each)} x {name}" + (f" (up to {format_bytes(largest)} each)" if largest else ""))
+            count = f"{len(each)}{' or more' * (is_cut and name == last)}"
+            named.append(f"{count} x {name}" + (f" (up to {format_bytes(largest)} each)" if largest else ""))
     return ", ".join(named + ["others"] * (len(ranked) > _MOST_HOLDERS))
 
 
@@ -55,6 +56,7 @@ def beside_the_peak(memory: Memory) -> list[tuple[str, int]]:
         ("mapped files", memory.mapped_peak_bytes, NOTABLE_MAPPED_BYTES),
         ("huge pages", memory.hugetlb_peak_bytes, _NOTABLE_BYTES),
         ("swap", memory.swap_peak_bytes, _NOTABLE_BYTES),
+        ("kernel memory", memory.kernel_peak_bytes, NOTABLE_KERNEL_BYTES),
         ("tmpfs files", memory.tmpfs_bound_bytes, _NOTABLE_BYTES),
     )
     return [(name, size) for name, size, least in kinds if size and size >= least]

@@ -55,6 +55,8 @@ def merge_records(records: Iterable[StepRecord]) -> StepRecord:
     khz = _mean(_values(parts, "cpu.frequency_khz"), _values(parts, "cpu.total_s"))
     merged.cpu.frequency_khz = None if khz is None else round(khz)
     merged.commands = _commands(parts)
+    charged = [part.memory.hugetlb_charged for part in parts if part.memory.hugetlb_charged is not None]
+    merged.memory.hugetlb_charged = any(charged) if charged else None
     tasks = (replace(task, node=task.node or part.node or None) for part in parts for task in part.tasks)
     merged.tasks = sorted(tasks, key=attrgetter("task_id"))
     merged.quality.notes = list(dict.fromkeys(merged.quality.notes))

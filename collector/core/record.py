@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar, dataclass_transform
 from jobacct.collector.core.plain import from_plain, to_plain
 
 SCHEMA = 1
+MOST_PEAK_PROCESSES = 8
 
 NodeState = Literal["RUNNING", "SUSPENDED", "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "LOST"]
 # Only the scheduler can tell the rest, so no collector stores a step with one of them.
@@ -119,6 +120,8 @@ class Memory(Part):
     peak_shared_bytes: int | None = _figure("bytes", "own")  # the part of the peak that was tmpfs or shared memory
     mapped_peak_bytes: int | None = _figure("bytes", "peak", "memory.mapped_bytes")
     hugetlb_peak_bytes: int | None = _figure("bytes", "peak", "memory.hugetlb_bytes")
+    hugetlb_charged: bool | None = None  # whether a memory limit has to hold those
+    kernel_peak_bytes: int | None = _figure("bytes", "peak", "memory.kernel_bytes")  # what cannot be reclaimed
     tmpfs_bound_bytes: int | None = _figure("bytes", "limit")  # what it may have put in tmpfs files, unseen
     shared_bytes: int | None = _figure("bytes", "own")  # now; at the end, what it left behind
     shared_before_bytes: int | None = _figure("bytes", "own")  # of the job, or else the node, at the step's start

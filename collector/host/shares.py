@@ -22,7 +22,10 @@ class Shares(NamedTuple):
         return self.anon - self.lazy + self.shmem
 
 
-def shares_of(pids: Iterable[int], known: dict[int, Shares | None] | None = None) -> Shares | None:
+Known = dict[int, Shares | None]  # what one reading has learnt of each process
+
+
+def shares_of(pids: Iterable[int], known: Known | None = None) -> Shares | None:
     """None if no process could be read. `known` keeps each process's, for calls that are made together."""
     known = {} if known is None else known
     rows = list(filter(None, (known[pid] if pid in known else known.setdefault(pid, _read(pid)) for pid in pids)))

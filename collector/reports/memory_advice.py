@@ -80,10 +80,14 @@ def _with_margin(need: Need, share: float) -> _Wish:
         (need.doubt, f"{format_bytes(need.doubt)}, as the peak may have been higher"),
         key=lambda found: found[0],
     )
+    if need.total + margin > (most := 2 * need.least + LEAST_MARGIN):
+        margin, why = most - need.total, format_bytes(most - need.total)
     reason = listed([f"the {'sampled ' * need.sampled}peak of {format_bytes(need.peak)}{{early}}", *need.extras()])
     reason += f", plus {why}" + f", where a job gets {share:.0%} of its request" * (share < 1)
     reason += "; a job that passes only once through a mapped file can do with less" * need.maps_files
-    return _Wish((need.total + margin) / share, reason, (2 * need.total + LEAST_MARGIN) / share)
+    if need.lazy > margin:
+        reason += f"; the peak may have been {format_bytes(need.lazy)} higher, as when lazily freed pages are reused"
+    return _Wish((need.total + margin) / share, reason, most / share)
 
 
 def _was_killed(record: StepRecord) -> bool:

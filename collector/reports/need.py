@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jobacct.collector.core.job_peak import PEAK
-from jobacct.collector.core.memory_text import NOTABLE_MAPPED_BYTES
+from jobacct.collector.core.memory_text import NOTABLE_KERNEL_BYTES, NOTABLE_MAPPED_BYTES
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.spans import events, highest
 from jobacct.collector.core.text import format_bytes
 from jobacct.collector.history.jobs import Job
 
-# The limit also has to hold page tables, kernel memory and some cache, however small the peak.
+# The limit also has to hold some kernel memory and cache, however small the peak.
 LEAST_MARGIN = 64 << 20
 SAMPLED_MARGIN = 0.5
 _TOUCHED_BYTES_A_SECOND = 4 << 30
@@ -26,12 +26,21 @@ class Need(NamedTuple):
     mapped: int = 0
     hugetlb: int = 0
     tmpfs: int = 0
+    kernel: int = 0
+    around: int = 0  # what the job held beyond its steps, as Slurm's own processes do
+    lazy: int = 0  # how much higher the peak would be with all that it may have left out
     doubt: int = 0  # how much higher an attributed peak may have been, within reason
     sampled: bool = False
 
     @property
     def total(self) -> int:
-        return self.peak + self.carried + self.swap + self.mapped + self.hugetlb + self.tmpfs
+        beside = self.swap + self.mapped + self.hugetlb + self.tmpfs + self.kernel
+        return self.peak + self.carried + self.around + beside
+
+    @property
+    def least(self) -> int:
+        """Files need not have been mapped at the peak, and may be the very ones that earlier steps left."""
+        return self.total - min(self.mapped, self.peak + self.carried)
 
     @property
     def maps_files(self) -> bool:
@@ -46,6 +55,8 @@ class Need(NamedTuple):
             (self.mapped, "{} of mapped files"),
             (self.hugetlb, "{} of huge pages"),
             (self.tmpfs, "up to {} of tmpfs files"),
+            (self.kernel, "{} of page tables and other kernel memory"),
+            (self.around, "{} that the job held outside its steps"),
         )
         return [text.format(format_bytes(size)) for size, text in parts if size]
 
@@ -66,6 +77,8 @@ def peak_is_reliable(record: StepRecord) -> bool:
     """
     if not is_sampled(record):
         return True
+    if (record.memory.tmpfs_bound_bytes or 0) > (record.io.write_bytes or 0) + LEAST_MARGIN / 2:
+        return False  # the node's shared memory grew by more than the step wrote, and may or may not be the step's
     held, seen = (record.memory.peak_bytes or 0) + (record.memory.mapped_peak_bytes or 0), record.commands
     bounds: list[float] = [*filter(None, [record.memory.peak_bound_bytes])]
     if record.cpu.total_s is not None and sum(total.count for total in seen) == record.processes.count:
@@ -84,14 +97,16 @@ def kept_clear_of(limit: int, record: StepRecord, carried: int = 0) -> bool:
 
 def need_of(record: StepRecord) -> Need:
     memory = record.memory
-    peak, hugetlb = memory.peak_bytes or 0, memory.hugetlb_peak_bytes or 0
+    peak, hugetlb, kernel = memory.peak_bytes or 0, memory.hugetlb_peak_bytes or 0, memory.kernel_peak_bytes or 0
     has_doubt = memory.peak_bound_bytes is not None and not is_sampled(record)
     return Need(
         peak=peak,
         swap=memory.swap_peak_bytes or 0,
         mapped=memory.mapped_peak_bytes or 0,
-        hugetlb=hugetlb if (memory.charged_peak_bytes or 0) >= hugetlb else 0,  # most hosts charge them to no limit
+        hugetlb=hugetlb if memory.hugetlb_charged else 0,
         tmpfs=memory.tmpfs_bound_bytes or 0,
+        kernel=kernel if kernel >= NOTABLE_KERNEL_BYTES else 0,
+        lazy=max((memory.peak_bound_bytes or 0) - peak, 0) if has_doubt else 0,
         doubt=max(min((memory.peak_bound_bytes or 0) - peak, peak // 2), 0) if has_doubt else 0,
         sampled=is_sampled(record),
     )
@@ -124,8 +139,12 @@ class NodeUse(NamedTuple):
             return whole
         moment = highest(self.parts, lambda part: need_of(part).total, _left)
         at_once = together([Need(carried=int(moment.carried)), *map(need_of, moment.running)])
-        is_measured = self.merged.memory.job_peak_bytes is not None
-        return whole if is_measured and whole.total < at_once.total else at_once
+        if (measured := self.merged.memory.job_peak_bytes) is None:
+            return at_once
+        around = measured - (self.merged.memory.peak_bytes or 0) - sum(need_of(part).lazy for part in self.parts)
+        return min(at_once, whole, key=lambda need: need.total)._replace(
+            around=around * (around >= NOTABLE_KERNEL_BYTES)
+        )
 
 
 def node_uses(job: Job) -> list[NodeUse]:

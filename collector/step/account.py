@@ -10,7 +10,8 @@ from jobacct.collector.core.figures import COUNTERS, PEAKS, Figures, lower_bound
 from jobacct.collector.core.record import StepRecord, Usage
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.folders import sysfs
-from jobacct.collector.step.memory_account import Known, MemoryAccount
+from jobacct.collector.host.shares import Known
+from jobacct.collector.step.memory_account import MemoryAccount
 from jobacct.collector.trackers.base import ScopeReading, has_memcg
 from jobacct.collector.trackers.table import ProcessTable, Scope
 
@@ -73,6 +74,7 @@ class Account:
         """After a first reading. That has counted the living afresh, so only what the dead had used is added."""
         for key, (value, _) in lower_bounds(earlier, _TRACKERS_COUNTERS + _CPU_TIMES * (not self.scope.cgroup)).items():
             self.baseline[key] = -max(value - self.value(key), 0)
+        self.memory.carry_on_from(earlier.memory, self.figures)
         for key, (value, _) in lower_bounds(earlier, PEAKS).items():
             self.figures[key] = max(value, self.value(key)), "sampled"
 

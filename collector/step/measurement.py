@@ -9,13 +9,24 @@ from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.figures import COUNTERS, PEAKS, fill, lower_bounds, sources_of
 from jobacct.collector.core.identity import identify
 from jobacct.collector.core.meter import Meter
-from jobacct.collector.core.record import Container, Exit, Limits, Oom, Process, Quality, State, StepRecord, Usage
+from jobacct.collector.core.record import (
+    Container,
+    Exit,
+    Limits,
+    Memory,
+    Oom,
+    Process,
+    Quality,
+    State,
+    StepRecord,
+    Usage,
+)
 from jobacct.collector.energy.step import StepMeter
 from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
+from jobacct.collector.host.shares import Known
 from jobacct.collector.host.users import user_name
 from jobacct.collector.step.account import Account, Task
-from jobacct.collector.step.memory_account import Known
 from jobacct.collector.step.observers import Observers
 from jobacct.collector.step.plan import Plan
 from jobacct.collector.step.step_cgroups import StepCgroups
@@ -69,7 +80,9 @@ class Measurement:
         self._meters: list[Meter] = [StepMeter(plan.settings)]
         self.table = ProcessTable(self.account.scope, self._tell_of_ended, plan.keep_argv)
         job = cgroups.open_job(plan.job_folder)
-        self._memory = StepMemory(self.table, job, has_memcg(cgroups.cgroup))
+        self._memory = StepMemory(
+            self.table, job, has_memcg(cgroups.cgroup), plan.earlier.memory if plan.earlier else Memory()
+        )
         setup = Setup(
             self.account.scope, self.table, plan.settings, plan.ring_bytes, plan.served, job if plan.spans_job else None
         )
@@ -147,11 +160,13 @@ class Measurement:
             self.cgroups.claim_stopped()
             self.set_suspended(True)
         self.account.carry_on_from(earlier)
+        self.tracker.hold_shared(self.account.scope, earlier.memory.shared_bytes or 0)
         by_pid, pids = {task.scope.pid: task for task in self.tasks}, {usage.pid for usage in earlier.tasks}
         by_rank = {task.rank: task for task in self.tasks if task.scope.pid not in pids}
         for usage in earlier.tasks:
             if task := by_pid.pop(usage.pid, None) or by_rank.pop(usage.task_id, None):
                 task.carry_on_from(usage)
+                self.tracker.hold_shared(task.scope, usage.memory.shared_bytes or 0)
             else:
                 self.tasks.append(task := Task(None, usage.task_id, usage.node_id))
                 task.scope.pid, task.scope.exit, task.retired = usage.pid, usage.exit, True
@@ -246,7 +261,7 @@ class Measurement:
         record.tasks = sorted((self.usage(task) for task in self.tasks), key=lambda usage: usage.task_id)
         record.commands = self.table.costliest(_COMMANDS_KEPT)
         fill(record, self.account.figures)
-        record.memory.peak_processes = self._memory.holders(self.account.figures)
+        self._memory.fill(record.memory)
         sources = sources_of(self.account.figures)
         if self.collector_kills is not None:
             record.memory.oom_kills = (record.memory.oom_kills or 0) + self.collector_kills

@@ -2,13 +2,17 @@
 
 from jobacct.cgroup.readers import MemoryStat
 from jobacct.collector.core.figures import Figures
-from jobacct.collector.host.shares import Shares, shares_of
+from jobacct.collector.core.record import Memory
+from jobacct.collector.host.shares import Known, Shares, shares_of
 from jobacct.collector.trackers.table import ProcessTable, Scope
 
 _LAZY_SIGN_BYTES = 4 << 20
 _NEAR = 0.9
-
-Known = dict[int, Shares | None]  # what one reading has learnt of each process
+_BYTES_A_TABLE_BYTE, _A_PROCESS_BYTES = 512, 128 << 10
+_MAY_BE_CHARGED = (
+    *("io.read_bytes", "io.write_bytes", "io.block_read_bytes", "memory.cache_bytes"),
+    *("memory.mapped_peak_bytes", "memory.hugetlb_peak_bytes", "memory.swap_peak_bytes"),
+)
 
 
 class MemoryAccount:
@@ -40,10 +44,12 @@ class MemoryAccount:
             self._take_shares(figures, shares())
         if not has_own_peak:
             self._take_high_water(figures)
-        large = [size for node, size in table.mappers.items() if scope is table.step or node.task is scope]
+        large = scope.mappers.values()
         together = shares() if len(large) > 1 and sum(large) > self._mapped_when_read / _NEAR else None
         self._mapped_when_read = sum(large) if together else self._mapped_when_read
         self._take_mappings(figures, earlier, together)
+        if stat:
+            _take_kernel_memory(figures, stat)
 
     def _take_stat(self, figures: Figures, stat: MemoryStat, shares: Shares | None) -> None:
         lazy = shares.lazy if shares else 0
@@ -102,7 +108,8 @@ class MemoryAccount:
         """A sampled peak has a time only if a reading came near it, or a hook saw nearly all of it."""
         keys = ("memory.peak_at_s", "memory.peak_shared_bytes")
         figures.pop("memory.peak_bound_bytes", None)
-        if "memory.peak_at_s" in figures and figures.get("memory.gross_peak_bytes", (0,))[0] >= _NEAR * peak:
+        followed = figures.get("memory.followed_peak_bytes", (0,))[0]
+        if "memory.peak_at_s" in figures and followed >= _NEAR * peak and followed > 1.01 * self._dated_bytes:
             figures |= {key: (figures[key][0], "sampled") for key in keys if key in figures}
             return
         for key in keys:
@@ -115,10 +122,35 @@ class MemoryAccount:
         elif self._dated_bytes >= _NEAR * peak:
             figures |= {key: earlier[key] for key in keys if key in earlier}
 
+    def carry_on_from(self, earlier: Memory, figures: Figures) -> None:
+        """An earlier collector's peak keeps its time until a later one comes near it."""
+        if earlier.peak_at_s is not None and (earlier.peak_bytes or 0) >= figures.get("memory.peak_bytes", (0,))[0]:
+            self._dated_bytes = earlier.peak_bytes or 0
+            figures["memory.peak_at_s"] = earlier.peak_at_s, "sampled"
+            figures.pop("memory.peak_shared_bytes", None)
+            if earlier.peak_shared_bytes is not None:
+                figures["memory.peak_shared_bytes"] = earlier.peak_shared_bytes, "sampled"
+
     def start_interval(self, of_samples: bool) -> None:
         self._since.pop("memory.point_peak_bytes", None)
         if of_samples:
             self._since.clear()
+
+
+def _take_kernel_memory(figures: Figures, stat: MemoryStat) -> None:
+    """Between readings, page tables show as a charge that nothing else explains."""
+    parts = (stat.pagetables, stat.kernel_stack, stat.sock, stat.slab_unreclaimable)
+    figures["memory.kernel_bytes"] = sum(filter(None, parts)), "sampled"
+
+    def value(key: str) -> float:
+        return figures.get(key, (0,))[0]
+
+    if held := value("memory.gross_peak_bytes"):
+        rest = (
+            value("memory.charged_peak_bytes") - held - sum(map(value, _MAY_BE_CHARGED)) - (stat.slab_reclaimable or 0)
+        )
+        if (peak := min(rest, value("processes.peak") * (held // _BYTES_A_TABLE_BYTE + _A_PROCESS_BYTES))) > 0:
+            figures["memory.kernel_peak_bytes"] = peak, "sampled"
 
 
 def _may_have_lazy_pages(stat: MemoryStat) -> bool:

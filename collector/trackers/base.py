@@ -92,6 +92,9 @@ class Tracker(ABC):
     def after_reaping(self, task: Scope, wait_status: int, rusage: struct_rusage) -> None:  # noqa: B027
         """What wait4 said of it."""
 
+    def hold_shared(self, scope: Scope, least_bytes: int) -> None:  # noqa: B027
+        """An earlier collector of the step knew of this much shared memory."""
+
     def fileno(self) -> int | None:
         """Readable when `drain` should be called."""
         return None

@@ -72,6 +72,7 @@ class BccTracker(BpfTracker):
                     living.busy_threads += 1
                 if memory:
                     living.vm_pages += memory.virtual_bytes // PAGE
+                    living.table_kib += memory.table_bytes >> 10
                     living.resident_pages += (memory.peak_rss_bytes + memory.beside_bytes) // PAGE
 
     def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:

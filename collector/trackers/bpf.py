@@ -15,6 +15,7 @@ from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.record import Source
 from jobacct.collector.host.clock import now_s
+from jobacct.collector.host.shares import Known
 from jobacct.collector.trackers import procstat
 from jobacct.collector.trackers.ancestry import assign_family, family_figures
 from jobacct.collector.trackers.base import Living, ScopeReading, Setup, Tracker, has_memcg
@@ -73,6 +74,8 @@ class BpfTracker(Tracker):
                 raise
         if not self._hooks.shared:
             self.remark = f"this step has hooks of its own, as those of the node could not be reached in {FOLDER}"
+        elif failed := self._failed_method():
+            self.remark = f"the hooks that follow memory {failed} did not work, so the next best way was taken"
 
     @classmethod
     def keep_ready(cls, settings: Settings) -> Callable[[], None]:
@@ -94,6 +97,14 @@ class BpfTracker(Tracker):
         own = lib.WATCH_OWN_MEMCG if has_memcg(scope.cgroup) else 0
         methods = (lib.WATCH_BATCHES, lib.WATCH_CHANGES) if own else (lib.WATCH_CHANGES,)
         return own | (self._hooks.follow_memory(*methods) if self._follows else 0)
+
+    def _failed_method(self) -> str | None:
+        lib, flags = self._lib, self._watches[self._step].flags
+        if not self._follows or flags & lib.WATCH_BATCHES:
+            return None
+        if flags & lib.WATCH_OWN_MEMCG and self._hooks.memory.has_failed(lib.WATCH_BATCHES):
+            return "at batch points"
+        return "at every change" if self._hooks.memory.has_failed(lib.WATCH_CHANGES) else None
 
     def _watch_job(self, job: Scope) -> None:
         """The step does without, if the job's cgroup has too many watches already."""
@@ -153,10 +164,15 @@ class BpfTracker(Tracker):
         with _translated():
             self._hooks.adopt()
         self.living()
+        self._table.pass_over_peaks()
         for node in self._table.living.values():
             process = node.process
             if process.argv is None and process.pid and self._table.keep_argv:
                 process.argv, process.argv_truncated = procstat.read_argv(process.pid)
+
+    def hold_shared(self, scope: Scope, least_bytes: int) -> None:
+        if scope in self._memory:
+            self._memory[scope].hold_shared(least_bytes)
 
     def remove_task(self, task: Scope) -> None:
         if (watch := self._watches.pop(task, None)) is None:
@@ -201,12 +217,12 @@ class BpfTracker(Tracker):
         self._catch_up()
         step = self._watches[self._step]
         self.lost_events = step.lost + step.untracked
-        self._listed = None
+        self._listed, known = None, Known()
         if (
             step.living.resident_pages > _GROWTH * self._weighed_pages
         ):  # so a steady step costs no work for each process
             self._weighed_pages, self._listed = step.living.resident_pages, self.living()
-        readings = {scope: self._reading(scope, *before[scope], new_interval) for scope in self._watches}
+        readings = {scope: self._reading(scope, *before[scope], new_interval, known) for scope in self._watches}
         self._check_alarm()
         if self._job:
             readings[self._step].figures.update(self._job.job_peak())
@@ -224,14 +240,16 @@ class BpfTracker(Tracker):
         before = {task: (_counters(watch.ended), watch.anon_pages) for task, watch in watches.items()}
         with _translated():
             self._visit(watches.values())
-        return {task: self._reading(task, *before[task], new_interval=False) for task in tasks}
+        return {task: self._reading(task, *before[task], new_interval=False, known={}) for task in tasks}
 
-    def _reading(self, scope: Scope, ended: tuple[int, ...], anon_before: int, new_interval: bool) -> ScopeReading:
+    def _reading(
+        self, scope: Scope, ended: tuple[int, ...], anon_before: int, new_interval: bool, known: Known
+    ) -> ScopeReading:
         watch = self._watches[scope]
         figures = _totals(watch, ended, "sampled" if watch.untracked else "exact")
         if not scope.cgroup:
             figures |= _cpu_times(watch, ended, self._lone_cpu_s if watch.started else 0)
-        figures |= self._memory[scope].figures(anon_before, new_interval)
+        figures |= self._memory[scope].figures(anon_before, new_interval, known)
         return ScopeReading(figures, tuple(watch.living.busy_cpu)[: watch.living.busy_threads])
 
     def _visit(self, watches: Collection[Any]) -> None:
@@ -337,6 +355,7 @@ def _totals(watch: Any, ended: tuple[int, ...], source: Source) -> Figures:
         "io.block_write_bytes": (max(block_written, 0), "attributed"),  # pages dirtied, written back yet or not
         "memory.major_faults": (faults, source),
         "memory.virtual_bytes": (living.vm_pages * PAGE, "sampled"),
+        "memory.kernel_bytes": (living.table_kib << 10, "sampled"),
         "processes.count": (watch.started, source),
         "processes.peak": (watch.most_running, source),
         "processes.running": (max(watch.running, 0), source),

@@ -51,6 +51,9 @@ class EventReader:
         event = ffi.cast(self._exec_event, event)
         data = ffi.unpack(event.argv, event.argv_bytes)
         argv = os.fsdecode(data).removesuffix("\0").split("\0") if data else None
+        if event.peak_ns and (node := self._table.living.get(event.id)):
+            self._date_peak(event.peak_ns)
+            self._table.holders.keep_name(node.process)
         self._table.execed(event.id, _comm(event), argv, bool(event.flags & self._truncated_flag))
 
     def _update(self, event: Any) -> Node:
@@ -67,15 +70,18 @@ class EventReader:
             node, rss_pages * PAGE, event.file_pages * PAGE, event.hugetlb_pages * PAGE, event.swap_pages * PAGE
         )
 
+    def _date_peak(self, peak_ns: int) -> None:
+        if peak_ns > self._peak_ns:
+            self._peak_ns = peak_ns
+            self._table.holders.move(self._table.since_start_s(peak_ns / 1e9))
+
     def _end(self, event: Any) -> None:
         table, node, flags = self._table, self._update(event), event.flags
         if flags & self._victim_flag:
             node.process.oom_killed = True
         rss_pages = event.peak_rss_pages if flags & self._at_own_peak_flag else 0
         self._weigh(node, rss_pages, event)
-        if event.peak_ns != self._peak_ns:
-            self._peak_ns = event.peak_ns
-            table.holders.move(table.since_start_s(event.peak_ns / 1e9))
+        self._date_peak(event.peak_ns)
         table.end(event.id, event.time_ns / 1e9, event.status, cpu_is_final=False)
 
     def _freed(self, event: Any) -> None:

@@ -11,7 +11,7 @@ from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.record import Source
 from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
-from jobacct.collector.host.shares import shares_of
+from jobacct.collector.host.shares import Known, shares_of
 from jobacct.collector.trackers.bpf_events import PAGE
 from jobacct.collector.trackers.table import ProcessTable, Scope
 
@@ -45,6 +45,13 @@ class WatchedMemory:
                 with contextlib.suppress(OSError):
                     hooks.memory.sweep(fd := os.open(name, os.O_RDONLY | os.O_DIRECTORY, dir_fd=scope.cgroup.fd))
                     os.close(fd)
+            self.sweep()
+        self._charged_pages = watch.charged_peak_pages  # before we came
+
+    def hold_shared(self, least_bytes: int) -> None:
+        """With no memcg, only an earlier collector knows what the scope has put in tmpfs files."""
+        if not self._own_memcg:
+            self._watch.shmem_bias += max(least_bytes // PAGE - self.shmem_pages(), 0)
 
     def seed(self) -> None:
         """Start from what the cgroup already holds, if the hooks report only changes."""
@@ -65,17 +72,19 @@ class WatchedMemory:
         watch = self._watch
         return int(max(watch.anon_pages + watch.anon_bias - max(watch.lazy_pages, 0), 0) + max(self.shmem_pages(), 0))
 
-    def figures(self, anon_before: int, new_interval: bool) -> Figures:
+    def figures(self, anon_before: int, new_interval: bool, known: Known) -> Figures:
         """After `sweep`. `anon_before` is the watch's count from before its `living` was filled."""
         watch, figures = self._watch, Figures()
         if watch.charged_peak_pages:  # the kernel keeps these even where it has no file for them
             figures["memory.charged_peak_bytes"] = watch.charged_peak_pages * PAGE, "exact"
             if self._counts_swap:
                 figures["memory.swap_peak_bytes"] = watch.swap_peak_pages * PAGE, "exact"
+        if self._by_batches and self.is_followed:
+            self.is_followed = watch.charged_peak_pages <= self._charged_pages or self._hooks.memory.sees_charges()
         if not self.is_followed or watch.crowded:
             return figures
         self.mend_drift(min(anon_before, watch.anon_pages))
-        self._check_lazy_pages()
+        self._check_lazy_pages(known)
         shmem, now, interval_peak = max(self.shmem_pages(), 0), self.level_pages, watch.interval_peak_pages
         if new_interval:
             watch.interval_peak_pages = 0
@@ -91,6 +100,7 @@ class WatchedMemory:
         pages |= {} if is_near else {"peak_bound": bound}
         pages |= {"peak_shared": max(watch.peak_shmem_pages, 0)} if watch.peak_ns else {}
         figures |= {f"memory.{name}_bytes": (count * PAGE, source) for name, count in pages.items()}
+        figures["memory.followed_peak_bytes"] = peak * PAGE, source  # these two are not in the record
         figures["memory.gross_peak_bytes"] = bound * PAGE, source
         if watch.peak_ns:
             figures["memory.peak_at_s"] = self._table.since_start_s(watch.peak_ns / 1e9), source
@@ -111,16 +121,17 @@ class WatchedMemory:
         at_once = min(_CPUS, watch.most_running + watch.threads) if watch.started else _CPUS
         return int(at_once * max(library().CHARGE_BATCH_PAGES, watch.largest_unseen_pages))
 
-    def _check_lazy_pages(self) -> None:
+    def _check_lazy_pages(self, known: Known) -> None:
         """A write takes a lazily freed page back with no fault, so only the page tables know how many are left."""
         watch = self._watch
         before = watch.lazy_pages
-        self._frees_lazily |= before > _FEW_MIB_PAGES // 4
-        if self._frees_lazily and (shares := shares_of(self._table.pids_of(self._scope))):
+        notable = tolerance_pages(watch.peak_pages) // 2
+        self._frees_lazily |= before > notable
+        if self._frees_lazily and (shares := shares_of(self._table.pids_of(self._scope), known)):
             self.sweep()
             found, now = shares.lazy // PAGE, watch.lazy_pages
             watch.lazy_pages = found if now == before else now - max(min(before, now) - found, 0)
-            self._frees_lazily = found > _FEW_MIB_PAGES // 4
+            self._frees_lazily = found > notable
 
     def shmem_pages(self) -> int:
         """Without a memcg, tmpfs files that an outsider removes stay on the bill. Only the node's total bounds it."""

@@ -168,7 +168,9 @@ class NetlinkTracker(ScanningTracker[_EventTotals]):
                 member.threads.setdefault(tid, _NOTHING)
             return
         if member:
-            if when_s <= member.born_s:  # /proc showed it first
+            if when_s <= member.born_s:  # /proc showed it first, perhaps as an orphan already
+                if (elder := self._members.get(parent_pid)) and member.node.process.parent is None:
+                    self._table.set_parent(member.node, elder.node)
                 return
             self._end(pid, None, None)  # its pid has a new owner, so we lost its exit
         if parent := self._members.get(parent_pid):
@@ -323,6 +325,7 @@ class NetlinkTracker(ScanningTracker[_EventTotals]):
         figures |= {
             "cpu.total_s": (round(use.user_s + use.system_s, 6), near),
             "memory.virtual_bytes": (sum(size.virtual_bytes for size in sizes), "sampled"),
+            "memory.kernel_bytes": (sum(size.table_bytes for size in sizes), "sampled"),
             "processes.count": (self._table.count if is_step else scope.started, whole),
             "processes.running": (len(members), whole),
             "processes.peak": (totals.most_running, near),

@@ -4,9 +4,9 @@ import heapq
 from collections.abc import Iterable
 
 from jobacct.collector.core.commands import script_of
-from jobacct.collector.core.record import PeakProcess, Process
+from jobacct.collector.core.record import MOST_PEAK_PROCESSES, PeakProcess, Process
 
-_MOST_NAMED, _MOST_KEPT = 8, 64
+_MOST_KEPT, _MOST_NAMES = 64, 4096
 
 
 class PeakHolders:
@@ -15,14 +15,17 @@ class PeakHolders:
         self._living: dict[int, Process] = {}  # by id
         self._ended: dict[int, Process] = {}
         self._sizes: dict[int, int] = {}  # as seen near the peak
+        self._names: dict[int, tuple[str, str | None]] = {}  # of those that have run another program since
 
     def move(self, at_s: float | None) -> None:
         """There is a new peak, at this time or an unknown one. Call it before `ended` for those who were there."""
         if at_s is None or self.at_s is None or at_s > self.at_s:
-            self.at_s, self._ended = at_s, {}
+            self.at_s, self._ended, self._sizes, self._names = at_s, {}, {}, {}
 
-    def forget_sizes(self) -> None:
-        self._sizes = {}
+    def keep_name(self, process: Process) -> None:
+        """It is about to exec."""
+        if self._was_there(process) and len(self._names) < _MOST_NAMES:
+            self._names.setdefault(process.id, (process.comm, script_of(process)))
 
     def saw(self, living: Iterable[tuple[Process, int]], near_peak: bool) -> None:
         """The living, each with its resident size."""
@@ -38,12 +41,12 @@ class PeakHolders:
                 self._ended = {one.id: one for one in self._largest(self._ended.values(), _MOST_KEPT)}
 
     def listed(self) -> list[PeakProcess] | None:
-        found = self._largest(filter(self._was_there, (self._living | self._ended).values()), _MOST_NAMED)
+        found = self._largest(filter(self._was_there, (self._living | self._ended).values()), MOST_PEAK_PROCESSES)
         return [self.describe(process) for process in found] or None
 
     def describe(self, process: Process) -> PeakProcess:
-        size = self._size(process) or None
-        return PeakProcess(process.id, process.pid, process.comm, script_of(process), process.task, size)
+        comm, script = self._names.get(process.id) or (process.comm, script_of(process))
+        return PeakProcess(process.id, process.pid, comm, script, process.task, self._size(process) or None)
 
     def _was_there(self, process: Process) -> bool:
         return self.at_s is not None and (process.start_s or 0) <= self.at_s

@@ -26,7 +26,7 @@ class _PolledProcess:
         self.parent: Hashable = None  # who would reap it now
         self.counters: dict[str, tuple[float, float]] = {}  # its own, and its reaped children's
         self.memory_bytes: int | None = None  # by one of Slurm's measures
-        self.rss_bytes = self.virtual_bytes = 0
+        self.rss_bytes = self.virtual_bytes = self.table_bytes = 0
         self.busy = self.ended = self.has_rusage = self.io_is_fresh = self.traceable = False
 
     def is_same(self, stat: Stat) -> bool:
@@ -38,7 +38,7 @@ class _PolledTotals:
         self.counter_sums: dict[str, CounterSum] = defaultdict(CounterSum)
         self.sums: dict[str, float] = {}
         self.members: list[_PolledProcess] = []
-        self.largest_bytes = self.left = self.most_running = 0  # the first: the highest peak of any one process
+        self.left = self.most_running = 0
 
     def add_up(self) -> None:
         self.most_running = max(self.most_running, sum(not member.ended for member in self.members))
@@ -99,8 +99,6 @@ class ProcTracker(ScanningTracker[_PolledTotals]):
         else:
             self._table.weigh_unknown(task, rusage.ru_maxrss * 1024)
         self._end(member, now_s(), wait_status)
-        for totals in self._totals_of(member.node):
-            totals.largest_bytes = max(totals.largest_bytes, rusage.ru_maxrss * 1024)
 
     def _admit(self, sighting: Sighting, parent: _PolledProcess | None) -> _PolledProcess:
         node = self._table.start_from(sighting.stat, parent and parent.stat.key, sighting.task)
@@ -149,7 +147,6 @@ class ProcTracker(ScanningTracker[_PolledTotals]):
         for member in members:
             for totals in self._totals_of(member.node):
                 totals.members.append(member)
-                totals.largest_bytes = max(totals.largest_bytes, member.node.process.peak_rss_bytes or 0)
         for totals in self._totals.values():
             totals.add_up()
 
@@ -169,12 +166,13 @@ class ProcTracker(ScanningTracker[_PolledTotals]):
             argv, truncated = procstat.read_argv(tid) if self._table.keep_argv else (None, False)
             if stat.comm != process.comm or argv:
                 self._table.execed(stat.key, stat.comm, argv, truncated)
-        member.memory_bytes, member.rss_bytes, member.virtual_bytes = None, 0, 0
+        member.memory_bytes, member.rss_bytes, member.virtual_bytes, member.table_bytes = None, 0, 0, 0
         if procfs.is_in_parents_memory(stat):
             return
         if memory := procstat.read_memory(tid):
             procstat.weigh(self._table, member.node, memory)
             member.rss_bytes, member.virtual_bytes = memory.rss_bytes, memory.virtual_bytes
+            member.table_bytes = memory.table_bytes
             member.memory_bytes = memory.anon_bytes if self._measure == "noshared" else memory.rss_bytes
 
     def _look_at_io(self, member: _PolledProcess) -> None:
@@ -213,11 +211,12 @@ class ProcTracker(ScanningTracker[_PolledTotals]):
             known["processes.left"] = totals.left
         sizes = [member.memory_bytes for member in running if member.memory_bytes is not None]
         if sizes or not running:
+            known["memory.kernel_bytes"] = sum(member.table_bytes for member in running)
             known["memory.virtual_bytes"] = sum(member.virtual_bytes for member in running)
             if self._measure != "pss":
                 known["memory.current_bytes"] = sum(sizes)
-        if self._measure != "pss" and totals.largest_bytes:
-            known["memory.peak_bytes"] = totals.largest_bytes if self._measure == "rss" else sum(sizes)
+        if self._measure != "pss" and scope.largest.rss_bytes:
+            known["memory.peak_bytes"] = scope.largest.rss_bytes if self._measure == "rss" else sum(sizes)
         figures: Figures = {key: (value, "sampled") for key, value in known.items()}
         return ScopeReading(figures, tuple(member.stat.cpu for member in running if member.busy)[:_BUSY_CPUS])
 

@@ -29,6 +29,7 @@ class MemorySizes(NamedTuple):
     virtual_peak_bytes: int
     mapped_bytes: int
     swap_bytes: int
+    table_bytes: int
     hugetlb_bytes: int
 
     @property
@@ -45,7 +46,7 @@ def read_io(pid: int, tid: int | None = None) -> IoCounters | None:
 
 def read_memory(tid: int) -> MemorySizes | None:
     status = procfs.read(tid, "status")
-    found = procfs.sizes(status, b"VmRSS", b"VmHWM", b"RssAnon", b"VmSize", b"VmPeak", b"RssFile", b"VmSwap")
+    found = procfs.sizes(status, b"VmRSS", b"VmHWM", b"RssAnon", b"VmSize", b"VmPeak", b"RssFile", b"VmSwap", b"VmPTE")
     return MemorySizes._make([*found, sum(procfs.sizes(status, b"HugetlbPages") or ())]) if found else None
 
 

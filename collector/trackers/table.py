@@ -22,6 +22,7 @@ class Largest:
     """The most that any one process of a scope was seen to have."""
 
     def __init__(self) -> None:
+        self.rss_bytes = 0
         self.held_bytes = 0  # its peak RSS, less its mapped files
         self.process: Process | None = None  # whose that was
         self.mapped_bytes = self.most_mapped_bytes = self.hugetlb_bytes = self.swap_bytes = 0
@@ -40,10 +41,20 @@ class Scope:
         self.started = 0  # these two count a task's processes
         self.ended = CommandTotal()
         self.largest = Largest()
+        self.mappers: dict[Node, int] = {}  # its living that have much in mapped files, hugetlb pages or swap
 
 
 class Node:
-    __slots__ = ("ancestors", "lineage", "mapped_bytes", "most_mapped_bytes", "process", "start_ticks", "task")
+    __slots__ = (
+        "ancestors",
+        "earlier_peak_bytes",
+        "lineage",
+        "mapped_bytes",
+        "most_mapped_bytes",
+        "process",
+        "start_ticks",
+        "task",
+    )
 
     def __init__(self, process: Process, task: Scope | None, ancestors: tuple[str, ...]) -> None:
         self.process = process
@@ -51,6 +62,7 @@ class Node:
         self.start_ticks: int | None = None  # as /proc has it
         self.ancestors = ancestors  # "comm[pid]", the parent first. Labels, so that the dead need not be kept
         self.lineage: tuple[str, ...] | None = None  # its children's ancestors
+        self.earlier_peak_bytes = 0  # its peak RSS before anything followed the step's memory
         self.mapped_bytes = 0  # the most that was seen
         self.most_mapped_bytes = 0  # what that may have grown to before it was unmapped
 
@@ -61,7 +73,6 @@ class ProcessTable:
     def __init__(self, step: Scope, on_ended: Callable[[list[Process]], None], keep_argv: bool = True) -> None:
         self.step = step
         self.holders = PeakHolders()
-        self.mappers: dict[Node, int] = {}  # the living that have much in mapped files, hugetlb pages or swap
         self.origin_s = 0.0
         self.keep_argv = keep_argv
         self.living: dict[Hashable, Node] = {}
@@ -95,15 +106,18 @@ class ProcessTable:
             process = Process(self._first_id + self.count, None, pid, None, comm, None, self.since_start_s(start_s))
             node = self.living[key] = Node(process, None, ())
             if parent := self.living.get(parent_key):
-                elder = parent.process
-                process.parent, process.argv, process.argv_truncated = elder.id, elder.argv, elder.argv_truncated
-                if parent.lineage is None:
-                    parent.lineage = (f"{elder.comm}[{elder.pid}]", *parent.ancestors[: _MOST_ANCESTORS - 1])
-                node.ancestors = parent.lineage
+                process.argv, process.argv_truncated = parent.process.argv, parent.process.argv_truncated
+                self.set_parent(node, parent)
                 task = task or parent.task
         if task and node.task is not task:
             self.assign(node, task)
         return node
+
+    def set_parent(self, node: Node, parent: Node) -> None:
+        elder = parent.process
+        if parent.lineage is None:
+            parent.lineage = (f"{elder.comm}[{elder.pid}]", *parent.ancestors[: _MOST_ANCESTORS - 1])
+        node.process.parent, node.ancestors = elder.id, parent.lineage
 
     def start_from(self, stat: Stat, parent_key: Hashable, task: Scope | None) -> Node:
         """Add a process that was found in /proc, keyed by its pid and start."""
@@ -112,6 +126,8 @@ class ProcessTable:
         return node
 
     def assign(self, node: Node, task: Scope) -> None:
+        if node.task:
+            node.task.mappers.pop(node, None)
         node.task, node.process.task = task, task.rank
         task.started += 1
 
@@ -133,8 +149,10 @@ class ProcessTable:
         else:
             held_bytes = peak_bytes - node.most_mapped_bytes
         if rss_bytes and (beside_bytes := mapped_bytes + hugetlb_bytes + swap_bytes) > _LARGE_MAPPING_BYTES:
-            self.mappers[node] = beside_bytes
+            self.step.mappers[node] = (node.task or self.step).mappers[node] = beside_bytes
         for largest in (self.step.largest, node.task.largest) if node.task else (self.step.largest,):
+            if peak_bytes > largest.rss_bytes:
+                largest.rss_bytes = peak_bytes
             if held_bytes > largest.held_bytes:
                 largest.held_bytes, largest.process = held_bytes, node.process
             if mapped_bytes > largest.mapped_bytes:
@@ -143,14 +161,20 @@ class ProcessTable:
                 largest.hugetlb_bytes = hugetlb_bytes
             if swap_bytes > largest.swap_bytes:
                 largest.swap_bytes = swap_bytes
-            if peak_bytes > largest.unseen_bytes and rss_bytes < 0.94 * peak_bytes:
+            if peak_bytes > largest.unseen_bytes and max(rss_bytes, node.earlier_peak_bytes) < 0.94 * peak_bytes:
                 largest.unseen_bytes = peak_bytes
+
+    def pass_over_peaks(self) -> None:
+        """The living have been adopted. No hook saw their peaks so far, so those must not be taken for mapped files."""
+        for node in self.living.values():
+            node.earlier_peak_bytes = node.process.peak_rss_bytes or 0
+            self.step.largest.unseen_bytes = (node.task or self.step).largest.unseen_bytes = 0
 
     def weigh_unknown(self, task: Scope, peak_rss_bytes: int) -> None:
         """The peak of some process of the task, which may be one that was seen already."""
         for largest in (self.step.largest, task.largest):
-            if peak_rss_bytes > max(largest.unseen_bytes, largest.held_bytes + largest.mapped_bytes) * 1.06:
-                largest.unseen_bytes = peak_rss_bytes
+            if peak_rss_bytes > largest.rss_bytes:
+                largest.rss_bytes = largest.unseen_bytes = peak_rss_bytes
                 if (held_bytes := peak_rss_bytes - largest.most_mapped_bytes) > largest.held_bytes:
                     largest.held_bytes, largest.process = held_bytes, None
 
@@ -158,7 +182,8 @@ class ProcessTable:
         """Set the process's figures first. If its CPU time is not final, `settle` may still correct it."""
         node = self.living.pop(key)
         process = node.process
-        self.mappers.pop(node, None)
+        if self.step.mappers.pop(node, None) and node.task:
+            node.task.mappers.pop(node, None)
         self.holders.ended(process)
         if end_s is not None:
             process.end_s = self.since_start_s(end_s)

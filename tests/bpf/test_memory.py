@@ -5,6 +5,7 @@ import mmap
 import os
 import subprocess
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -136,12 +137,12 @@ def test_a_step_with_its_own_memcg_leaves_the_hook_on_every_change_detached(priv
     wait_until(lambda: not alive(published(private)), "the hooks to go")
 
 
-def deaden(monkeypatch, group):
+def deaden(monkeypatch, prefix):
     """Its programs attach, and never run."""
     link = memory.MemoryHooks._link
 
     def to_nothing(self, name, shared_id):
-        if not name.startswith(f"link:{group}."):
+        if not name.startswith(f"link:{prefix}"):
             return link(self, name, shared_id)
         self._fds[name] = os.dup(self._fds["link:living"])
         return True
@@ -154,8 +155,44 @@ def deaden(monkeypatch, group):
 def test_batch_points_that_fail_their_proof_give_way_to_every_change(private, monkeypatch):
     deaden(monkeypatch, "batches")
     record, _ = run_here(workload("pair", 50))
+    assert any("at batch points did not work" in note for note in record.quality.notes)
     assert "link:changes.isolate" in published(private)
     assert record.quality.sources["memory.peak_bytes"] == "exact" and near(record.memory.peak_bytes, 100 * MIB, 0.01)
+
+
+@pytest.mark.guest
+@pytest.mark.full
+def test_a_dead_charge_hook_is_found_out_by_a_collector_in_the_root_memcg(private, monkeypatch):
+    deaden(monkeypatch, "batches.charge")
+    with contextlib.closing(Hooks(LibbpfLoader())) as keeper:
+        keeper.stay()
+        first, second = (run_here(workload("spike", 100))[0] for _ in range(2))
+    assert [record.quality.sources["memory.peak_bytes"] for record in (first, second)] == ["sampled", "exact"]
+    assert near(first.memory.peak_bytes, 100 * MIB, 0.02) and near(second.memory.peak_bytes, 100 * MIB, 0.01)
+
+
+@pytest.mark.guest
+@pytest.mark.full
+def test_the_proof_holds_beside_busy_processes_and_is_tried_again_after_a_passing_fault(private, monkeypatch):
+    with contextlib.closing(Hooks(LibbpfLoader())) as held, contextlib.ExitStack() as neighbours:
+        with monkeypatch.context() as patch:
+            patch.setattr(memory, "_touched", mock.Mock(side_effect=OSError("no memory")))
+            assert not held.follow_memory(BATCHES)
+        for _ in range(4):
+            busy = neighbours.enter_context(subprocess.Popen(workload("faults", 8, 100000)))
+            neighbours.callback(busy.kill)
+        assert held.follow_memory(BATCHES) == BATCHES
+
+
+@pytest.mark.guest
+@pytest.mark.full
+def test_huge_pages_that_are_unmapped_in_part_are_seen_to_go(hooks):
+    with (
+        own_cgroup() as folder,
+        watched(hooks, folder, BATCHES | OWN) as (watch,),
+        started([*entering(folder), "taskset", "-c", "0", *memory_workload("punched", 60)]),
+    ):
+        assert mib(watch.anon_pages) < 3 and near(mib(watch.peak_pages), 60, 0.01)
 
 
 @pytest.mark.kernel

@@ -15,7 +15,7 @@ def cgroup(tmp_path):
 
 def test_absent_is_none(cgroup):
     assert readers.read_cpu_stat(cgroup) == (None,) * 4
-    assert readers.read_memory_stat(cgroup) == (None,) * 7
+    assert readers.read_memory_stat(cgroup) == (None,) * 12
     assert readers.read_number(cgroup, "memory.peak") is None
     assert readers.read_io_stat(cgroup) is None
     assert readers.read_pressure(cgroup, "io") == (None, None)
@@ -28,7 +28,7 @@ def test_keys_are_matched_whole_and_in_any_order(cgroup, tmp_path):
     (tmp_path / "memory.max").write_text("max\n")
     (tmp_path / "pids.peak").write_text("12\n")
     (tmp_path / "cpu.pressure").write_text("some avg10=0.00 avg60=0.00 avg300=0.00 total=42\n")
-    assert readers.read_memory_stat(cgroup) == (10, None, 30, None, 9, None, None)
+    assert readers.read_memory_stat(cgroup) == (10, None, 30, None, 9, *[None] * 7)
     assert readers.read_cpu_stat(cgroup) == (5, 3, 2, None)
     assert readers.read_memory_events(cgroup) == (1, 2)
     assert (readers.read_number(cgroup, "memory.max"), readers.read_number(cgroup, "pids.peak")) == (None, 12)

@@ -164,7 +164,7 @@ def test_no_figure_of_the_record_is_dropped():
     data = part(suspended_s=1).to_dict()
     for section in sections:
         data[section] = {key: "x" if key in ("source", "model") else 1 for key in data[section]}
-    data["memory"]["peak_processes"] = [{"comm": "x"}]
+    data["memory"] |= {"peak_processes": [{"comm": "x"}], "hugetlb_charged": True}
     large = data | {"node": "b", "memory": data["memory"] | {"peak_bytes": 100}}
     merged = merge_records([StepRecord.from_dict(data), StepRecord.from_dict(large)]).to_dict()
     assert [(section, key) for section in sections for key, value in merged[section].items() if value is None] == []

@@ -13,7 +13,7 @@ from jobacct.cgroup.group import Cgroup
 from jobacct.collector import Gather
 from jobacct.collector.step.account import Account
 from jobacct.collector.trackers.base import ScopeReading
-from jobacct.collector.trackers.table import Scope
+from jobacct.collector.trackers.table import ProcessTable, Scope
 from tests.support.leaks import cgroups_below
 from tests.support.steps import JOBACCT, jobacct, near, run_cli, run_here, started, wait_until
 from tests.support.unprivileged import entering, own_cgroup
@@ -171,7 +171,7 @@ def test_without_a_peak_file_the_highest_sample_stands_in(tmp_path):
     peaks = []
     for current in (0, 700, 300):
         (tmp_path / "memory.current").write_text(f"{current}\n")
-        account.update(ScopeReading({}))
+        account.update(ScopeReading({}), ProcessTable(account.scope, print), {})
         peaks.append(account.figures.get("memory.charged_peak_bytes"))
     cgroup.close()
     assert peaks == [None, (700, "sampled"), (700, "sampled")]

@@ -24,15 +24,26 @@ def used(peak, source="exact", *, number=0, limit=None, more=None, **mib):
     )
 
 
+def charging_hugetlb(record):
+    record.memory.hugetlb_charged = True
+    return record
+
+
 @pytest.mark.parametrize(
     ("record", "advised", "reason"),
     [
+        (used(400, kernel_peak=170), "704M", "and 170.0 MiB of page tables and other kernel memory, plus 20%"),
+        (used(500, mapped_peak=500), "1064M", "500.0 MiB of mapped files"),
+        (used(100, "attributed", peak_bound=400), "176M", "the peak may have been 300.0 MiB higher, as when lazily"),
+        (used(100, job_peak=600), "768M", "and 500.0 MiB that the job held outside its steps"),
+        (used(100, "attributed", peak_bound=400, job_peak=402), "176M", "the peak of 100.0 MiB, plus 64 MiB"),
+        (used(1, "sampled", peak_bound=2, tmpfs_bound=300), None, "may have missed a higher peak"),
         (used(20, mapped_peak=300), "384M", "300.0 MiB of mapped files, plus 20%; a job that passes only once"),
         (used(100, swap_peak=200, tmpfs_bound=100), "480M", ", 200.0 MiB of swap and up to 100.0 MiB of tmpfs files"),
-        (used(8, hugetlb_peak=200, charged_peak=210), "288M", "and 200.0 MiB of huge pages, plus 64 MiB"),
-        (used(16, hugetlb_peak=200, charged_peak=20), "80M", "the peak of 16.0 MiB, plus 64 MiB"),
+        (charging_hugetlb(used(8, hugetlb_peak=200)), "288M", "and 200.0 MiB of huge pages, plus 64 MiB"),
+        (used(16, hugetlb_peak=200, charged_peak=500), "80M", "the peak of 16.0 MiB, plus 64 MiB"),
         (used(16, hugetlb_peak=200), "80M", "the peak of 16.0 MiB, plus 64 MiB"),
-        (used(1, mapped_peak=2), "70M", "and 2.0 MiB of mapped files, plus 64 MiB"),
+        (used(1, mapped_peak=2), "68M", "and 2.0 MiB of mapped files, plus 64 MiB"),
         (used(640, "attributed", peak_bound=4000), "960M", "plus 320.0 MiB, as the peak may have been higher"),
         (used(640, "attributed", peak_bound=830), "832M", "plus 190.0 MiB"),
         (used(640, "attributed", peak_bound=650), "768M", "plus 20%"),
@@ -59,7 +70,8 @@ def test_advice_lies_between_the_least_margin_and_twice_the_need(peak, mapped, s
     record = used(peak, source, mapped_peak=mapped, peak_bound=1.49 * peak)
     job = Job("1", {"0": JobStep("0", [Stored(record, None, "")])})
     need = record.memory.peak_bytes + record.memory.mapped_peak_bytes
-    assert max(1.2 * need - 1, need + 64 * MIB) <= advise_memory(job, node_uses(job)).mib * MIB <= 2 * need + 64 * MIB
+    most = 2 * max(record.memory.peak_bytes, record.memory.mapped_peak_bytes) + 64 * MIB  # they may not have coincided
+    assert min(max(1.2 * need - 1, need + 64 * MIB), most - MIB) <= advise_memory(job, node_uses(job)).mib * MIB <= most
 
 
 @pytest.mark.parametrize("writer", [used(300, shared=300), used(1, tmpfs_bound=300)])

@@ -143,7 +143,8 @@ def test_an_idle_service_keeps_the_hooks_loaded(top, daemon):
 
     def loaded():
         registries = [path for path in of_each_descriptor("fd", Path.readlink) if path.parent == Path(FOLDER)]
-        return {path.read_text().partition("\n")[0] for path in registries}
+        entries = (entry for path in registries for entry in path.read_text().partition("\n")[0].split())
+        return {entry for entry in entries if not entry.startswith("link:changes.")}
 
     daemon.start()
     assert "link_type" in "".join(of_each_descriptor("fdinfo", Path.read_text))

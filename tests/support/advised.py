@@ -39,6 +39,7 @@ CASES = {
     "pair": Case(200, ["{work} pair 100"]),
     "pool": Case(200, ["{memory} pool 4 50 300"]),
     "inherited": Case(150, ["{work} inherit 150 4"]),
+    "page tables": Case(500, ["{memory} forks 350 200"]),
     "threads": Case(200, ["{memory} threads 4 50"]),
     "streamed": Case(SMALLEST_NEED_MIB, ["{memory} stream {file} 1"], reads_file=True),
     "mapped": Case(FILE_MIB, ["{memory} mapped {file} 3"], reads_file=True),

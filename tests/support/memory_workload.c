@@ -809,6 +809,27 @@ int main(int argc, char **argv)
 		sleep_ms(c);
 		unmap(memory, b * MIB);
 		sleep_ms(300);
+	} else if (IS("forks", 2)) { /* MIB CHILDREN: which touch nothing, and cost only their page tables */
+		check(b <= 300, "too many");
+		touched(a * MIB);
+		int ends[2];
+
+		need(!pipe(ends), "pipe");
+		for (long i = 0; i < b; i++)
+			if (!child()) {
+				close(ends[1]);
+				_exit(read(ends[0], block, 1));
+			}
+		close(ends[1]);
+		reap_all();
+	} else if (IS("punched", 1)) { /* MIB: huge pages, each unmapped but for one small page; then it holds */
+		uint8_t *memory = aligned(a * MIB);
+
+		want_huge_pages(memory, a * MIB);
+		fill(memory, a * MIB, 1);
+		for (long at = 0; at < a * MIB; at += 2 * MIB)
+			unmap(memory + at + page, 2 * MIB - page);
+		need(write(1, "ready\n", 6) == 6 && read(0, block, 1) >= 0, "hold");
 	} else if (IS("smallmaps", 1)) { /* COUNT: of four pages each */
 		double start = now_s();
 

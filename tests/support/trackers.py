@@ -11,7 +11,7 @@ from jobacct.cgroup.group import CgroupError
 from jobacct.collector.host.clock import now_s
 from tests.support.steps import Recorder, innards, launcher_for
 
-NOT_POLLED = {"processes.killed", "memory.peak_bound_bytes", "memory.tmpfs_bound_bytes", "memory.shared_bytes"}
+NOT_POLLED = {"processes.killed", "memory.peak_bound_bytes", "memory.tmpfs_bound_bytes"}
 
 
 def without_cgroup():

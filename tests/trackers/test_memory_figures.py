@@ -2,16 +2,19 @@
 
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
+from jobacct.collector import Gather
 from jobacct.collector.host import shares
 from jobacct.collector.trackers import bpf_memory
 from tests.support.advised import changed
 from tests.support.memory_workloads import MEMORY_WORKLOAD, memory_workload
-from tests.support.steps import jobacct, near, run_here
+from tests.support.steps import jobacct, near, run_here, started
 from tests.support.trackers import running, without_cgroup
 from tests.support.workloads import MIB, WORKLOAD, workload
 
@@ -124,6 +127,49 @@ def test_a_holder_is_ranked_by_its_size_at_the_peak_and_the_list_is_bounded():
 
 
 @host
+def test_a_holder_has_the_size_and_the_name_that_it_had_at_the_peak():
+    first = "import mmap, subprocess, sys, time; m = mmap.mmap(-1, 100 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)"
+    then = "time.sleep(0.5); m.close(); subprocess.run(sys.argv[1:])"
+    record, _ = run_here([sys.executable, "-Sc", f"{first}; {then}", *memory_workload("keep", 103, 600)])
+    assert [one.rss_bytes // (50 * MIB) for one in record.memory.peak_processes] == [2, 0]
+    record, _ = run_here([sys.executable, "-Sc", f"{first}; import os; os.execvp('sleep', ['sleep', '0.2'])"])
+    assert [one.comm[:6] for one in record.memory.peak_processes] == ["python"]
+
+
+@host
+@pytest.mark.parametrize("tracker", ["bpf", "proc"])
+def test_the_peak_s_time_and_tmpfs_files_outlast_a_collector(tracker):
+    script = '"$0" write "$1/left" 60; "$0" keep 40 400; echo; read go; "$0" keep 80 400'
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs:
+        gather = Gather(job="j", step="0", tracker=tracker)
+        with gather.popen(["sh", "-c", script, MEMORY_WORKLOAD, tmpfs], stdin=PIPE, stdout=PIPE) as task:
+            task.stdout.readline()
+            before = gather.record().memory
+            gather.detach()
+            with Gather.reattach("j", "0") as again:
+                after = again.record().memory
+                task.communicate(b"\n")
+            last = again.record().memory
+    assert before.peak_at_s and (after.peak_at_s, after.peak_processes) == (before.peak_at_s, before.peak_processes)
+    assert near(last.peak_bytes + (last.tmpfs_bound_bytes or 0), 140 * MIB, 0.03) and last.peak_at_s > before.peak_at_s
+
+
+@host
+def test_a_spike_from_before_a_collector_came_is_not_taken_for_mapped_files():
+    code = "import mmap, sys; mmap.mmap(-1, 200 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close(); print(flush=True)"
+    with started([sys.executable, "-Sc", f"{code}; sys.stdin.read()"]) as task, Gather() as gather:
+        gather.add_task(task.pid)
+        assert gather.record().memory.mapped_peak_bytes < 30 * MIB
+
+
+@here_and_in_guest
+def test_page_tables_are_a_figure_of_their_own(place):
+    script = 'exec "$0" forks 200 100' if place == "guest" else 'exec "$1" inherit 200 100 600'
+    record, _ = run_here(["sh", "-c", script, MEMORY_WORKLOAD, WORKLOAD])
+    assert 30 * MIB < record.memory.kernel_peak_bytes < 60 * MIB
+
+
+@host
 def test_a_short_job_has_a_series_that_shows_its_shape(tmp_path):
     assert jobacct("run", "-q", "--job", "j", "--", *memory_workload("sleepy", 2000, 200, 0)).returncode == 0
     assert jobacct("tree", "j", "--trace", tmp_path / "trace").returncode == 0
@@ -147,7 +193,9 @@ def test_what_a_step_leaves_in_tmpfs_is_in_its_jobs_peak():
 def test_polling_bounds_the_tmpfs_files_that_it_cannot_see():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs, without_cgroup():
         record, _ = run_here(memory_workload("write", f"{tmpfs}/left", 100), tracker="proc")
+        mapped, _ = run_here(["sh", "-c", 'sleep 0.5 | "$0" map 100 "$1/file"', WORKLOAD, tmpfs], tracker="proc")
     assert record.memory.peak_bytes < 5 * MIB and near(record.memory.tmpfs_bound_bytes, 100 * MIB, 0.05)
+    assert near(mapped.memory.peak_bytes + mapped.memory.tmpfs_bound_bytes, 100 * MIB, 0.05)
 
 
 @guest
