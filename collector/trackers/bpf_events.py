@@ -53,13 +53,16 @@ class EventReader:
         argv = os.fsdecode(data).removesuffix("\0").split("\0") if data else None
         if event.peak_ns and (node := self._table.living.get(event.id)):
             self._date_peak(event.peak_ns)
+            if node.former_comm and node.process.comm == _comm(event):  # a row showed the name before the exec was done
+                node.process.comm = node.former_comm
             self._table.holders.keep_name(node.process)
         self._table.execed(event.id, _comm(event), argv, bool(event.flags & self._truncated_flag))
 
     def _update(self, event: Any) -> Node:
         node = self._table.living.get(event.id) or self._start(event)
         process = node.process
-        process.comm = _comm(event)
+        if (comm := _comm(event)) != process.comm:
+            node.former_comm, process.comm = process.comm, comm
         process.cpu_s = event.cpu_ns // 1000 / 1e6
         process.read_bytes, process.write_bytes = event.rchar, event.wchar
         process.peak_rss_bytes = event.peak_rss_pages * PAGE or None

@@ -48,6 +48,7 @@ class Node:
     __slots__ = (
         "ancestors",
         "earlier_peak_bytes",
+        "former_comm",
         "lineage",
         "mapped_bytes",
         "most_mapped_bytes",
@@ -62,6 +63,7 @@ class Node:
         self.start_ticks: int | None = None  # as /proc has it
         self.ancestors = ancestors  # "comm[pid]", the parent first. Labels, so that the dead need not be kept
         self.lineage: tuple[str, ...] | None = None  # its children's ancestors
+        self.former_comm: str | None = None  # if it was seen to change without an exec
         self.earlier_peak_bytes = 0  # its peak RSS before anything followed the step's memory
         self.mapped_bytes = 0  # the most that was seen
         self.most_mapped_bytes = 0  # what that may have grown to before it was unmapped
@@ -133,7 +135,7 @@ class ProcessTable:
 
     def execed(self, key: Hashable, comm: str, argv: list[str] | None, truncated: bool = False) -> None:
         if node := self.living.get(key):
-            node.process.comm, node.lineage = comm, None
+            node.process.comm, node.lineage, node.former_comm = comm, None, None
             if self.keep_argv:
                 node.process.argv, node.process.argv_truncated = argv, truncated
 
