@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jobacct.bpf.closing import close_all, close_in_background
+from jobacct.bpf.closing import Lingerer, close_all, close_in_background
 from jobacct.bpf.libbpf import BpfError, check, ffi, library
 from jobacct.bpf.loader import Loader, is_slow_link
 from jobacct.bpf.memory import MemoryHooks
@@ -226,7 +226,7 @@ class Hooks:
     def _reader(self) -> int:
         return self._pid_ns << 32 | threading.get_native_id()
 
-    def close(self) -> None:
+    def close(self, lingerer: Lingerer | None = None) -> None:
         for watch in self._watches.values():
             watch.handle = 0
         # Alone, we can skip the tidying and the RCU grace period that it costs: everything goes with our descriptors.
@@ -237,9 +237,14 @@ class Hooks:
                 for slot in self._watches:
                     self._clear(slot)
                 self.memory.tidy()
-        else:
-            close_in_background([self._fds.pop(name) for name in list(self._fds) if is_slow_link(name)])
+        if lingerer and (links := self._take_links(lambda name: name.startswith("link:changes."))):
+            lingerer.keep(links)
+        elif not lingerer:
+            close_in_background(self._take_links(is_slow_link))
         self.abandon()
+
+    def _take_links(self, wanted: Callable[[str], bool]) -> list[int]:
+        return [self._fds.pop(name) for name in list(self._fds) if wanted(name)]
 
     def abandon(self, forked: bool = False) -> None:
         """Let go without changing anything that is shared."""

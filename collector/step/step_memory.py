@@ -21,9 +21,8 @@ class StepMemory:
         of_job = readers.read_memory_stat(job).shmem if job else None
         before = (earlier.shared_before_bytes, of_job, node_bytes)
         self._shared_before_bytes = next((size for size in before if size is not None), None)
-        self._others_shared_bytes = node_bytes and node_bytes - (earlier.shared_bytes or 0) - (
-            earlier.tmpfs_bound_bytes or 0
-        )
+        ours = (earlier.shared_bytes or 0) + (earlier.tmpfs_bound_bytes or 0)
+        self._others_shared_bytes = None if node_bytes is None else node_bytes - ours
         self._most_gained: float = earlier.tmpfs_bound_bytes or 0
         self._most_mapped = 0.0
         self._listed_at_s: float | None = None

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from jobacct.bpf.closing import Lingerer
 from jobacct.bpf.hooks import Hooks
 from jobacct.bpf.libbpf import BpfError, ffi, library
 from jobacct.bpf.loader import LibbpfLoader, Loader, has_hugetlb_pool
@@ -24,6 +25,7 @@ from jobacct.collector.trackers.bpf_memory import RSS_ERROR_PAGES, WatchedMemory
 from jobacct.collector.trackers.table import Scope
 
 _LAST_EVENTS_S = 0.15
+_LINGER_S = 5.0
 _GROWTH = 1.02
 
 
@@ -41,6 +43,7 @@ class BpfTracker(Tracker):
     name = "bpf"
     _loader: type[Loader] = LibbpfLoader
     _event_reader = EventReader
+    _lingerer: Lingerer | None = None  # in a service
 
     def __init__(self, setup: Setup) -> None:
         if setup.step.cgroup is None and not setup.family:
@@ -84,6 +87,7 @@ class BpfTracker(Tracker):
             hooks.stay()
             if settings.memory_peak == "exact":  # not the hook on every change, which would slow an idle node
                 hooks.follow_memory(library().WATCH_BATCHES)
+        cls._lingerer = Lingerer(_LINGER_S)
         return hooks.close
 
     def _watch(self, scope: Scope, **options: Any) -> Any:
@@ -318,7 +322,7 @@ class BpfTracker(Tracker):
         if forked:
             self._hooks.abandon(forked=True)
         else:
-            self._hooks.close()
+            self._hooks.close(self._lingerer)
 
 
 def _is_busy(watch: Any) -> bool:

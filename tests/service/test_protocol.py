@@ -9,6 +9,7 @@ import pytest
 
 from jobacct.bpf.registry import FOLDER
 from jobacct.collector.core.record import Request
+from tests.support.leaks import published
 from tests.support.sensors import Powercap
 from tests.support.service import MockStep, ended_job, leave, send
 from tests.support.stepd import fields_of, packet_of
@@ -153,3 +154,6 @@ def test_an_idle_service_keeps_the_hooks_loaded(top, daemon):
         MockStep(top, job).fork(0, ["/bin/true"]).start(daemon).end(daemon)
         assert ended_job(daemon.state_dir, job).total.quality.tracker == "bpf"
     assert loaded() == before
+    links = {name: number for name, number in published().items() if name.startswith("link:changes.")}
+    held = {f"link_id:\t{number}\n" for number in links.values()}
+    wait_until(lambda: not any(one in info for info in of_each_descriptor("fdinfo", Path.read_text) for one in held))
