@@ -140,7 +140,8 @@ class NetlinkTracker(ScanningTracker[_EventTotals]):
     def drain(self) -> bool:
         self._pace()
         wire, members = self._wire, self._members
-        self._suspended_s = -time.monotonic() + now_s()  # in this order, so that no event seems earlier than it was
+        # In this order no event seems earlier than it was, and the least of three has no preemption in it.
+        self._suspended_s = min(-time.monotonic() + now_s() for _ in range(3))
         for _ in range(_BATCH):
             if not (event := self._listener.next_event()):
                 return False
