@@ -27,7 +27,9 @@ ADDED_KEYS = {
 ADDED_FIGURES = {
     "memory": {
         **dict.fromkeys(("peak_bound_bytes", "peak_at_s", "peak_processes", "peak_shared_bytes", "job_peak_bytes")),
-        **dict.fromkeys(("mapped_peak_bytes", "hugetlb_peak_bytes", "tmpfs_bound_bytes")),
+        **dict.fromkeys(
+            ("mapped_peak_bytes", "hugetlb_peak_bytes", "tmpfs_bound_bytes", "hugetlb_charged", "kernel_peak_bytes")
+        ),
         **dict.fromkeys(("shared_bytes", "shared_before_bytes")),
     },
     "processes": {"killed": None},
