@@ -33,14 +33,17 @@ class Backoff:
 
     def __init__(self, polls: bool) -> None:
         """A tracker that `polls` misses what passes between two readings. Another's only give the series its shape."""
-        self._polls = polls
+        self._polls, self._was_idle = polls, False
         self._next_s = _FIRST_POLL_S if polls else _FIRST_LOOK_S  # in the step's time
 
     def wait_s(self, elapsed_s: float, interval_s: float) -> float | None:
-        """None when the samples, at this interval, have taken over."""
-        return max(self._next_s - elapsed_s, 0) if self._gap_s(elapsed_s, 0) < interval_s else None
+        """None when the samples, at this interval, have taken over: for an idle step, from the first of them."""
+        if self._gap_s(elapsed_s, 0) >= interval_s or (self._was_idle and self._next_s > interval_s):
+            return None
+        return max(self._next_s - elapsed_s, 0)
 
     def looked(self, elapsed_s: float, cost_s: float, idle: bool) -> None:
+        self._was_idle = idle
         self._next_s = elapsed_s + max(self._gap_s(elapsed_s, cost_s), elapsed_s / 4 * idle)
 
     def _gap_s(self, elapsed_s: float, cost_s: float) -> float:
