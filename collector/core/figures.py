@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from operator import attrgetter
 
-from jobacct.collector.core.record import Figure, Source, StepRecord, Usage
+from jobacct.collector.core.record import Figure, Filesystem, Source, StepRecord, Usage
 
 # Measured values, each with how it was got. What is unknown is left out.
 Figures = dict[str, tuple[float, Source]]
@@ -36,6 +36,13 @@ def fill(target: StepRecord | Usage, figures: Figures) -> None:
 
 def sources_of(figures: Figures) -> dict[str, Source]:
     return {key: source for key, (_, source) in sorted(figures.items()) if key in FIGURES}
+
+
+def busiest_first(filesystems: Iterable[Filesystem]) -> list[Filesystem]:
+    def order(one: Filesystem) -> tuple[int, str, str]:
+        return -(one.read_bytes or 0) - (one.write_bytes or 0), one.mount or "", one.type or ""
+
+    return sorted(filesystems, key=order)
 
 
 def lower_bounds(source: StepRecord | Usage, keys: Iterable[str]) -> Figures:

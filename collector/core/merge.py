@@ -5,12 +5,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 from operator import attrgetter
 from typing import Any, TypeVar
 
 from jobacct.collector.core.errors import InputError
-from jobacct.collector.core.figures import merged_by
+from jobacct.collector.core.figures import busiest_first, merged_by
 from jobacct.collector.core.identity import agreed, shared_identity
 from jobacct.collector.core.job_peak import PEAK, PEAK_KEYS, merge_peak
 from jobacct.collector.core.record import (
@@ -18,6 +18,8 @@ from jobacct.collector.core.record import (
     CommandTotal,
     Container,
     Exit,
+    Filesystem,
+    Gpu,
     Quality,
     Request,
     Source,
@@ -55,6 +57,8 @@ def merge_records(records: Iterable[StepRecord]) -> StepRecord:
     khz = _mean(_values(parts, "cpu.frequency_khz"), _values(parts, "cpu.total_s"))
     merged.cpu.frequency_khz = None if khz is None else round(khz)
     merged.commands = _commands(parts)
+    merged.io.filesystems = _filesystems(parts)
+    _merge_gpus(merged, parts)
     charged = [part.memory.hugetlb_charged for part in parts if part.memory.hugetlb_charged is not None]
     merged.memory.hugetlb_charged = any(charged) if charged else None
     tasks = (replace(task, node=task.node or part.node or None) for part in parts for task in part.tasks)
@@ -121,10 +125,8 @@ def _quality(parts: list[StepRecord]) -> Quality:
         tracker=_names(_values(parts, "quality.tracker")),
         tracker_reason=_common(_values(parts, "quality.tracker_reason")),
         complete=all(_values(parts, "quality.complete")),
+        sources=_shared_sources(parts),
     )
-    for key in parts[0].quality.sources:
-        if all(key in part.quality.sources for part in parts):
-            quality.sources[key] = max((part.quality.sources[key] for part in parts), key=_SOURCES.index)
     shared = set.intersection(*map(set, _values(parts, "quality.notes")))
     for part in parts:
         label = f"{_label(part)}: " if part.job else ""
@@ -133,6 +135,13 @@ def _quality(parts: list[StepRecord]) -> Quality:
         if len(same) > 1 and same[0].start_unix_s is not None:
             quality.notes.append(f"{_label(same[0])} was given {len(same)} times, and is counted as often")
     return quality
+
+
+def _shared_sources(parts: list[StepRecord]) -> dict[str, Source]:
+    """The weakest of each figure that all of them have."""
+    each = _values(parts, "quality.sources")
+    shared = (key for key in each[0] if all(key in sources for sources in each))
+    return {key: max((sources[key] for sources in each), key=_SOURCES.index) for key in shared}
 
 
 def _label(part: StepRecord) -> str:
@@ -202,6 +211,49 @@ def _merge_energy(merged: StepRecord, parts: list[StepRecord]) -> None:
     energy.coverage = _mean(_values(parts, "energy.coverage"), _values(parts, "elapsed_s"))
     energy.source = _names(_values(parts, "energy.source"))
     energy.model = _common(_values(parts, "energy.model"))
+    energy.scope = _names(_values(parts, "energy.scope"))
+
+
+def _filesystems(parts: list[StepRecord]) -> list[Filesystem] | None:
+    """Those that nodes mount in one place are taken for one."""
+    lists = _values(parts, "io.filesystems")
+    if None in lists:
+        return None
+    return busiest_first(
+        Filesystem(
+            same[0].mount, same[0].type, _total(_values(same, "read_bytes")), _total(_values(same, "write_bytes"))
+        )
+        for same in _groups(chain.from_iterable(lists), attrgetter("mount", "type"))
+    )
+
+
+def _merge_gpus(merged: StepRecord, parts: list[StepRecord]) -> None:
+    """A part with no meter, as on a node with no GPU, adds none."""
+    if not (metered := [part for part in parts if part.gpus is not None]):
+        return
+    uses = ((replace(gpu, node=gpu.node or part.node or None), part) for part in metered for gpu in part.gpus or ())
+    merged.gpus = [_gpu(same) for same in _groups(uses, lambda use: (use[0].node, use[0].uuid))]
+    merged.gpus.sort(key=lambda gpu: (gpu.node or "", gpu.index or 0, gpu.instance or 0, gpu.uuid))
+    sources = _shared_sources([part for part in metered if part.gpus] or metered)
+    merged.quality.sources |= {key: source for key, source in sources.items() if key.startswith("gpus.")}
+
+
+def _gpu(uses: list[tuple[Gpu, StepRecord]]) -> Gpu:
+    """One device, from each step that had it or used it."""
+    gpus = [gpu for gpu, _ in uses]
+    last = max(uses, key=lambda use: (span_of(use[1]) or (0, 0))[1])[0]
+    live = [gpu for gpu, part in uses if part.state in LIVE_STATES] or [last]
+    allocated = [gpu.allocated for gpu in gpus if gpu.allocated is not None]
+    return replace(
+        last,
+        allocated=any(allocated) if allocated else None,
+        busy_s=_total(_values(gpus, "busy_s")),
+        joules=_total(_values(gpus, "joules")),
+        memory_peak_bytes=_at_once(_values(gpus, "memory_peak_bytes"), list(events([part for _, part in uses]))),
+        busy_percent=_total(_values(live, "busy_percent")),
+        memory_bytes=_total(_values(live, "memory_bytes")),
+        watts=_total(_values(live, "watts")),
+    )
 
 
 def _commands(parts: list[StepRecord]) -> list[CommandTotal]:

@@ -1,8 +1,16 @@
 """What measures a step beside its cgroup and its tracker. step/measurement.py lists the meters."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from jobacct.collector.core.record import StepRecord
+
+
+class Subject(NamedTuple):
+    """The step, as its meters know it."""
+
+    key: str  # no other step has it, so one meter can find what another has for the step
+    cgroup: str | None = None  # the folder of its v2 cgroup
+    passive: bool = False  # leave sampling to the process's own meter, which outlasts the step
 
 
 class Meter(Protocol):
@@ -11,8 +19,8 @@ class Meter(Protocol):
     After that no method raises or waits for a sensor: a read that can hang belongs in a child process.
     """
 
-    def start(self, cgroup: str | None, passive: bool) -> None:
-        """The tasks are about to run. A passive meter leaves sampling to the process's own, which outlasts it."""
+    def start(self, subject: Subject) -> None:
+        """The tasks are about to run."""
 
     def fill(self, record: StepRecord, earlier: StepRecord | None) -> None:
         """Add figures, sources and notes. `earlier` is the last that a previous collector knew of the step."""

@@ -129,11 +129,51 @@ class Memory(Part):
 
 
 @_part
+class Filesystem(Part):
+    """What was read from and written to the regular files of one file system."""
+
+    mount: str | None = None  # None: it is mounted nowhere that the collector could see
+    type: str | None = None
+    read_bytes: int | None = None
+    write_bytes: int | None = None
+
+
+@_part
 class Io(Part):
     read_bytes: int | None = _figure("bytes", "sum")
     write_bytes: int | None = _figure("bytes", "sum")
     block_read_bytes: int | None = _figure("bytes", "sum")
     block_write_bytes: int | None = _figure("bytes", "sum")
+    filesystems: list[Filesystem] | None = None  # the busiest first
+
+
+@_part
+class Network(Part):
+    """The payload of TCP and UDP sockets."""
+
+    sent_bytes: int | None = _figure("bytes", "sum")
+    received_bytes: int | None = _figure("bytes", "sum")
+
+
+@_part
+class Gpu(Part):
+    """One GPU or MIG instance, as far as the processes of one step or task used it."""
+
+    uuid: str = ""
+    name: str | None = None
+    node: str | None = None
+    index: int | None = None  # of the whole GPU, in PCI order
+    minor: int | None = None  # of its device file
+    instance: int | None = None  # MIG's GPU instance id
+    allocated: bool | None = None  # whether the scheduler gave it to the step
+    busy_s: float | None = None
+    memory_peak_bytes: int | None = None
+    memory_total_bytes: int | None = None  # the device's size
+    joules: float | None = None
+    busy_percent: float | None = None  # these four: at the latest reading
+    memory_bytes: int | None = None
+    watts: float | None = None
+    celsius: float | None = None  # the device's
 
 
 @_part
@@ -164,6 +204,7 @@ class Energy(Part):
     coverage: float | None = None  # the share of the step's time that the meter covered, 0 to 1
     source: str | None = None
     model: str | None = None  # how `joules` was derived from `node_joules`
+    scope: str | None = None  # what the meter covers: "node", or its parts, as in "cpu+dram+gpu"
 
 
 @_part
@@ -281,6 +322,7 @@ class Usage(Part):
     memory: Memory = field(default_factory=Memory)
     io: Io = field(default_factory=Io)
     processes: Processes = field(default_factory=Processes)
+    gpus: list[Gpu] | None = None
     node_joules: float | None = None  # only from `Gather`: the part of the node's energy that this task carries
 
 
@@ -319,6 +361,8 @@ class StepRecord(Part):
     cpu: Cpu = field(default_factory=Cpu)
     memory: Memory = field(default_factory=Memory)
     io: Io = field(default_factory=Io)
+    network: Network = field(default_factory=Network)
+    gpus: list[Gpu] | None = None  # None: no GPU was metered. Empty: the step had none and used none
     processes: Processes = field(default_factory=Processes)
     pressure: Pressure = field(default_factory=Pressure)
     energy: Energy = field(default_factory=Energy)

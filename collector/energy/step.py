@@ -4,6 +4,7 @@ import time
 from typing import TYPE_CHECKING
 
 from jobacct.collector.config import Settings
+from jobacct.collector.core.meter import Subject
 from jobacct.collector.core.record import Energy, StepRecord
 from jobacct.collector.host.folders import names_in, sysfs
 
@@ -37,13 +38,13 @@ class StepMeter:
 
             self._choice = choose(settings)
 
-    def start(self, cgroup: str | None = None, passive: bool = False) -> None:
+    def start(self, subject: Subject) -> None:
         """Call just before the tasks run. With the folder of the step's v2 cgroup, every interval is billed apart."""
         if self._choice and not self._sampler:
             from jobacct.collector.energy.sampler import Sampler
 
-            self._sampler = Sampler(self._choice, self._settings, self._settings.freq.energy, cgroup)
-            self._sampler.start(passive)
+            self._sampler = Sampler(self._choice, self._settings, self._settings.freq.energy, subject.cgroup)
+            self._sampler.start(subject.passive)
             self._started_s = time.monotonic()
 
     def fill(self, record: StepRecord, earlier: StepRecord | None) -> None:

@@ -8,7 +8,7 @@ from jobacct.collector.core.ending import lasting_notes
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.figures import COUNTERS, PEAKS, fill, lower_bounds, sources_of
 from jobacct.collector.core.identity import identify
-from jobacct.collector.core.meter import Meter
+from jobacct.collector.core.meter import Meter, Subject
 from jobacct.collector.core.record import (
     Container,
     Exit,
@@ -141,8 +141,9 @@ class Measurement:
             self._carry_on_from(self.plan.earlier)
         record = self.record()
         self.observers.tell(lambda observer: observer.started(record))
+        subject = Subject(os.urandom(8).hex(), record.container.path, self.plan.ticked or self.plan.served)
         for meter in self._meters:
-            meter.start(record.container.path, self.plan.ticked or self.plan.served)
+            meter.start(subject)
         return record
 
     def _carry_on_from(self, earlier: StepRecord) -> None:

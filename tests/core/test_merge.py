@@ -11,6 +11,9 @@ from jobacct.collector.core.record import (
     Cpu,
     Energy,
     Exit,
+    Filesystem,
+    Gpu,
+    Io,
     Limits,
     Memory,
     Pressure,
@@ -160,11 +163,35 @@ def test_totals_do_not_depend_on_order(records, rng):
 
 
 def test_no_figure_of_the_record_is_dropped():
-    sections = ("cpu", "memory", "io", "processes", "pressure", "energy", "limits")
+    sections = ("cpu", "memory", "io", "network", "processes", "pressure", "energy", "limits")
     data = part(suspended_s=1).to_dict()
     for section in sections:
-        data[section] = {key: "x" if key in ("source", "model") else 1 for key in data[section]}
+        data[section] = {key: "x" if key in ("source", "model", "scope") else 1 for key in data[section]}
     data["memory"] |= {"peak_processes": [{"comm": "x"}], "hugetlb_charged": True}
+    data["io"]["filesystems"] = []
     large = data | {"node": "b", "memory": data["memory"] | {"peak_bytes": 100}}
     merged = merge_records([StepRecord.from_dict(data), StepRecord.from_dict(large)]).to_dict()
     assert [(section, key) for section in sections for key, value in merged[section].items() if value is None] == []
+
+
+def test_file_systems_add_up_by_mount():
+    first = part("a", io=Io(filesystems=[Filesystem("/home", "nfs4", 5, 1), Filesystem("/tmp", "ext4", 0, 2)]))
+    second = part("b", io=Io(filesystems=[Filesystem("/tmp", "ext4", 10, 0), Filesystem("/tmp", "tmpfs", 1, 0)]))
+    assert merge_records([first, second]).io.filesystems == [
+        Filesystem("/tmp", "ext4", 10, 2),
+        Filesystem("/home", "nfs4", 5, 1),
+        Filesystem("/tmp", "tmpfs", 1, 0),
+    ]
+    assert merge_records([first, part("b")]).io.filesystems is None
+
+
+def test_a_gpu_is_listed_once_with_what_its_steps_held_together():
+    def using(step, start, end, peak, **more):
+        gpu = Gpu("GPU-1", busy_s=2, memory_peak_bytes=peak, joules=100, **more)
+        return part("a", step, start, end, gpus=[gpu], quality=Quality(sources={"gpus.busy_s": "sampled"}))
+
+    steps = [using("batch", 0, 30, 1, allocated=True), using("0", 5, 10, 20), using("1", 15, 20, 300)]
+    merged = merge_records([*steps, part("no-gpu-here")])
+    assert merged.gpus == [Gpu("GPU-1", node="a", allocated=True, busy_s=6, memory_peak_bytes=301, joules=300)]
+    assert merged.quality.sources == {"gpus.busy_s": "sampled"}
+    assert merge_records([part("a"), part("b")]).gpus is None

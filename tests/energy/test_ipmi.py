@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from jobacct.collector.config import load_settings
+from jobacct.collector.core.meter import Subject
 from jobacct.collector.energy import EnergyMeter
 from jobacct.collector.energy.check import check_sources
 from jobacct.collector.energy.step import StepMeter
@@ -47,7 +48,7 @@ def test_a_bmc_that_dies_and_comes_back_leaves_a_gap(bmc, state_dir, patient):
 
 def test_a_bmc_that_freezes_leaves_a_gap(bmc):
     step = StepMeter(load_settings(bmc.settings | {"freq": "energy=0.1", "energy_timeout": 0.5}))
-    step.start()
+    step.start(Subject("step"))
     wait_until(lambda: step.read().node_watts)
     bmc.process.send_signal(signal.SIGSTOP)
     wait_until(lambda: step.read().node_watts is None and has_failed(" ".join(step.notes)))

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from jobacct.collector.config import load_settings
+from jobacct.collector.core.meter import Subject
 from jobacct.collector.energy import EnergyMeter, shared
 from jobacct.collector.energy.shared import SharedAttribution
 from jobacct.collector.energy.step import StepMeter
@@ -125,7 +126,7 @@ def test_a_sensor_that_never_starts_is_given_up_on(pdu):
 def test_a_step_does_not_wait_for_a_hung_sensor(pdu):
     pdu.set("hang")
     step = StepMeter(load_settings({"energy": "pdu", "energy_start_timeout": 3600}))
-    step.start()
+    step.start(Subject("step"))
     [hung] = wait_until(pdu.queries)
     assert step.read(1.0).node_joules is None
     assert not any(map(gone, hung))
@@ -163,7 +164,7 @@ def test_a_stuck_holder_of_the_lock_makes_a_late_start_and_a_gap(sysfs, state_di
     step = StepMeter(settings)
     with EnergyMeter(settings), next(state_dir.glob("*/energy/*.lock")).open("r+") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX, 1)
-        step.start()
+        step.start(Subject("step"))
         assert step.notes == ["energy: another collector holds the lock on the node's energy file"]
         tree.use(1000)
         fcntl.lockf(lock, fcntl.LOCK_UN, 1)
@@ -194,7 +195,7 @@ def test_an_unusable_state_folder_is_a_note_and_not_an_error(sysfs, state_dir):
     shutil.rmtree(state_dir)
     state_dir.touch()
     step = StepMeter(load_settings({}))
-    step.start()
+    step.start(Subject("step"))
     step.stop()
     assert step.read(1.0).joules is None
     assert "cannot create" in step.notes[0]
@@ -208,7 +209,7 @@ def test_two_steps_share_by_cpu_time(sysfs, tmp_path, by_cgroup, patient):
         before = time.monotonic()
         for weight, step in steps.items():
             put(tmp_path / f"{weight}/cpu.stat", "usage_usec 500")
-            step.start(str(tmp_path / str(weight)) if by_cgroup else None)
+            step.start(Subject(str(weight), str(tmp_path / str(weight)) if by_cgroup else None))
         started = time.monotonic()
         with tree.drawing(200):
             wait_until(lambda: tree.joules > 100)

@@ -6,6 +6,7 @@ import pytest
 
 from jobacct.collector.config import load_settings
 from jobacct.collector.core.errors import InputError, UnavailableError
+from jobacct.collector.core.meter import Subject
 from jobacct.collector.core.record import Energy
 from jobacct.collector.core.slurm.energy import pack_energy, unpack_energy
 from jobacct.collector.energy import EnergyMeter, Reading
@@ -53,7 +54,7 @@ def test_overlapping_zones_count_once_and_the_choice_is_stated(sysfs, zones, sou
 def test_a_counter_that_stands_still_is_unknown_and_not_zero(sysfs):
     Powercap(sysfs)
     step = StepMeter(load_settings({}))
-    step.start()
+    step.start(Subject("step"))
     step.stop()
     assert (step.read(1.0).node_joules, step.read(1.0).joules) == (None, None)
     assert step.notes == ["energy: the counter did not advance during the step"]
@@ -124,7 +125,7 @@ def test_slurms_record_is_kept_and_packs(sysfs):
 def test_no_sensor_gives_null_and_each_source_says_why(sysfs):
     settings = load_settings({"ipmi_device": sysfs / "ipmi0"})
     step = StepMeter(settings)
-    step.start()
+    step.start(Subject("step"))
     assert step.read(1.0) == Energy()
     step.stop()
     checks = {check.name: check for check in check_sources(settings)}
@@ -149,8 +150,9 @@ def test_a_launch_with_no_sensor_and_no_file_imports_little(monkeypatch):
     monkeypatch.delenv("JOBACCT_CONFIG")
     code = """import sys
 from jobacct.collector import config
+from jobacct.collector.core.meter import Subject
 from jobacct.collector.energy.step import StepMeter
 config.load.SYSTEM_FILE = "/nonexistent"
-step = StepMeter(config.load_settings({})); step.start(); step.read(0); step.stop()
+step = StepMeter(config.load_settings({})); step.start(Subject("step")); step.read(0); step.stop()
 print(*(name for name in sys.modules if "energy." in name or "toml" in name))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "jobacct.collector.energy.step\n"

@@ -21,6 +21,8 @@ ADDED_KEYS = {
     **dict.fromkeys(("name", "cluster", "attempt", "account", "partition", "qos")),
     **dict.fromkeys(("array_job", "array_task", "het_job", "het_offset", "allocation")),
     "request": dict.fromkeys(("cpus", "mem_bytes", "time_s", "nodes", "gpus")),
+    "network": {"sent_bytes": None, "received_bytes": None},
+    "gpus": None,
     "tags": {},
     "unverified": False,
 }
@@ -33,6 +35,8 @@ ADDED_FIGURES = {
         **dict.fromkeys(("shared_bytes", "shared_before_bytes")),
     },
     "processes": {"killed": None},
+    "io": {"filesystems": None},
+    "energy": {"scope": None},
 }
 
 
@@ -55,10 +59,12 @@ def expected(sample, name):
 
 def expected_records(sample, name):
     def with_figures(part):
-        return part | {section: keys | part[section] for section, keys in ADDED_FIGURES.items()}
+        return part | {section: keys | part[section] for section, keys in ADDED_FIGURES.items() if section in part}
 
     def with_tasks(record):
-        return record | {"tasks": [{"node_joules": None} | with_figures(task) for task in record["tasks"]]}
+        return record | {
+            "tasks": [{"node_joules": None, "gpus": None} | with_figures(task) for task in record["tasks"]]
+        }
 
     return [ADDED_KEYS | with_tasks(with_figures(with_scripts(record))) for record in expected(sample, name)]
 
