@@ -13,7 +13,7 @@ typedef long long int64_t;
 #define FUNCTION __attribute__((noinline))
 #define LOOP _Pragma("clang loop unroll(disable)")
 #define ADD_ANY(field, amount) ((amount) ? ADD(field, amount) : (void)0)
-#define WITH_FAMILIES /* they are founded by the iterator, which BCC lacks */
+#define WITH_ITERATOR /* BCC lacks it, and so does without families and traffic */
 
 static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)1;
 static long (*const bpf_map_update_elem)(void *map, const void *key, const void *value, uint64_t flags) = (void *)2;
@@ -24,6 +24,7 @@ static uint64_t (*const bpf_get_current_task)(void) = (void *)35;
 static uint64_t (*const bpf_get_current_cgroup_id)(void) = (void *)80;
 static long (*const bpf_probe_read_user)(void *to, uint32_t size, const void *from) = (void *)112;
 static long (*const bpf_probe_read_kernel)(void *to, uint32_t size, const void *from) = (void *)113;
+static long (*const bpf_probe_read_kernel_str)(void *to, uint32_t size, const void *from) = (void *)115;
 static uint64_t (*const bpf_ktime_get_boot_ns)(void) = (void *)125;
 static long (*const bpf_seq_write)(void *seq, const void *data, uint32_t size) = (void *)127;
 static long (*const bpf_ringbuf_output)(void *ring, void *data, uint64_t size, uint64_t flags) = (void *)130;
@@ -93,8 +94,14 @@ struct mem_cgroup { struct cgroup_subsys_state css; struct page_counter memory, 
 struct bpf_array { void *pptrs[1]; };
 struct files_struct { struct fdtable *fdt; };
 struct fdtable { struct file **fd; };
-struct file { struct inode *f_inode; };
-struct inode { void *i_private; };
+struct file { struct inode *f_inode; uint32_t f_mode; void *private_data; };
+struct inode { void *i_private; struct super_block *i_sb; uint16_t i_mode; };
+struct super_block { uint32_t s_dev; struct file_system_type *s_type; };
+struct socket { struct sock *sk; };
+struct sock { struct sock_common { uint16_t skc_family; } __sk_common; uint16_t sk_type, sk_protocol; uint8_t sk_kern_sock : 1; };
+struct aio_kiocb { struct kiocb { struct file *ki_filp; int ki_flags; } rw; struct kioctx *ki_ctx; };
+struct io_uring_task { struct task_struct *task; };
+struct io_kiocb { struct file *file; uint8_t opcode; struct io_cqe { int res; } cqe; struct task_struct *task; struct io_uring_task *tctx; };
 struct lruvec { unsigned long flags; };
 struct mem_cgroup_per_node { struct lruvec lruvec; struct mem_cgroup *memcg; };
 #pragma clang attribute pop
@@ -106,6 +113,8 @@ enum cgroup_subsys_id { memory_cgrp_id = 1 };
 
 #define OFFSET(type, field) __builtin_preserve_field_info(((struct type *)0)->field, 0)
 #define HAS_FIELD(type, field) __builtin_preserve_field_info(((struct type *)0)->field, 2)
+#define SHIFT(type, field, way) __builtin_preserve_field_info(((struct type *)0)->field, way)
+#define READ_BITS(address, type, field) (READ64(address, type, field) << SHIFT(type, field, 4) >> SHIFT(type, field, 5))
 #define SIZE(type) __builtin_preserve_type_info(*(struct type *)0, 1)
 #define TYPE_ID(type) __builtin_btf_type_id(*(type *)0, 1)
 #define ENUM(type, name) __builtin_preserve_enum_value(*(enum type *)name, 1)

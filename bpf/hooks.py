@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jobacct.bpf.closing import Lingerer, close_all, close_in_background
+from jobacct.bpf.filesystems import FilesystemMap
 from jobacct.bpf.libbpf import BpfError, check, ffi, library
+from jobacct.bpf.links import Links
 from jobacct.bpf.loader import Loader, is_slow_link
 from jobacct.bpf.memory import MemoryHooks
 from jobacct.bpf.registry import Registry, open_by_id
@@ -44,7 +46,9 @@ class Hooks:
                     self._fds = loader.load()
                     registry.publish(self._fds, {})
                 self._node = self._map_slot(0)
-                self.memory = MemoryHooks(self._fds, registry, self._node, self._as_prover)
+                self.links = Links(self._fds, registry)
+                self.filesystems = FilesystemMap(self._fds.get("map:filesystems", -1))
+                self.memory = MemoryHooks(self._fds, self.links, self._node, self._as_prover)
                 self._purge()
         except BaseException:
             self.abandon()
@@ -67,9 +71,10 @@ class Hooks:
         self._methods |= found
         return found
 
-    def follow_hugetlb(self) -> None:
+    def attach(self, *groups: str) -> None:
+        """As far as the kernel allows: `links.attached` tells."""
         with self._registry.mutex():
-            self.memory.attach("hugetlb")
+            self.links.attach(*groups)
 
     @contextlib.contextmanager
     def _as_prover(self, method: int) -> Iterator[None]:
@@ -123,6 +128,8 @@ class Hooks:
             return
         if self._lib.bpf_map_lookup_elem(self._fds["map:rings"], key, ffi.new("uint32_t *")) == 0:
             self._lib.bpf_map_delete_elem(self._fds["map:rings"], key)
+        if stale.filesystems:
+            self.filesystems.clear(slot)
         self._set_watchers(stale.cgroup_id, [h for h in self._watchers(stale.cgroup_id) if h != stale.handle])
         self._lib.bpf_map_update_elem(self._fds["map:watches"], key, ffi.new("struct watch *"), 0)
         self._new_generation()

@@ -16,6 +16,11 @@ struct bpf_test_run_opts {
 	uint32_t ctx_size_in, ctx_size_out, retval, repeat;
 };
 
+struct bpf_prog_load_opts {
+	size_t sz;
+	int attempts, expected_attach_type;
+};
+
 void *libbpf_set_print(void *printer);
 struct bpf_object *bpf_object__open_mem(const void *data, size_t size, const struct bpf_object_open_opts *options);
 int bpf_object__load(struct bpf_object *object);
@@ -29,9 +34,11 @@ int bpf_map__fd(const struct bpf_map *map);
 int bpf_map__set_max_entries(struct bpf_map *map, uint32_t entries);
 
 int bpf_map_create(int type, const char *name, uint32_t key_size, uint32_t value_size, uint32_t entries, void *options);
+int bpf_prog_load(int type, const char *name, const char *license, const void *code, size_t length, struct bpf_prog_load_opts *options);
 int bpf_map_lookup_elem(int fd, const void *key, void *value);
 int bpf_map_update_elem(int fd, const void *key, const void *value, uint64_t flags);
 int bpf_map_delete_elem(int fd, const void *key);
+int bpf_map_get_next_key(int fd, const void *key, void *next);
 int bpf_raw_tracepoint_open(const char *name, int program_fd);
 int bpf_prog_test_run_opts(int program_fd, struct bpf_test_run_opts *options);
 int bpf_link_create(int program_fd, int target_fd, int attach_type, void *options);

@@ -37,12 +37,12 @@ FUNCTION int recognise_reader(uint32_t handle, uint64_t task)
 }
 
 /* Returns the handle if the watch wants rows. */
-FUNCTION int add_sighting(uint32_t handle, struct sighting *seen)
+FUNCTION int add_sighting(uint32_t handle, struct sighting *seen, struct thread *thread, uint64_t task, uint64_t pass)
 {
 	struct watch *watch = watch_of(handle);
 	struct living *living;
 
-	if (!seen || !watch || !watch->reader)
+	if (!seen || !thread || !watch || !watch->reader)
 		return 0;
 	living = &watch->living;
 	if (living->reader_task != seen->reader_task && !recognise_reader(handle, seen->reader_task))
@@ -61,6 +61,7 @@ FUNCTION int add_sighting(uint32_t handle, struct sighting *seen)
 	living->resident_pages += seen->resident_pages;
 	living->table_kib += seen->table_kib;
 	living->processes += seen->first_of_process;
+	show_traffic(watch, thread, task, pass);
 	if (seen->busy)
 		living->busy_cpu[living->busy_threads++ & (BUSY_CPUS - 1)] = seen->cpu;
 	return watch->flags & WATCH_LIST ? handle : 0;
@@ -90,7 +91,7 @@ FUNCTION int count_thread(uint64_t task, struct sighting *seen, uint64_t pass)
 	seen->busy = seen->counters.runtime_ns != thread->seen_ns;
 	thread->seen_ns = seen->counters.runtime_ns;
 	EACH_HANDLE(i, &process->chain)
-		listing |= add_sighting(process->chain.handle[i], seen);
+		listing |= add_sighting(process->chain.handle[i], seen, thread, task, pass);
 	return listing;
 }
 

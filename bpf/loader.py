@@ -13,7 +13,8 @@ from jobacct.bpf.closing import close_all
 from jobacct.bpf.libbpf import BpfError, check, ffi, library
 
 _KERNEL_TYPES = "/sys/kernel/btf/vmlinux"
-_TRACE_ITER = 28
+_TRACING, _TRACE_FENTRY, _TRACE_ITER = 26, 24, 28
+_RETURN = bytes([0x95]) + bytes(7)
 _TREE_HOOKS = ("free", "exit", "exec", "move", "fork")
 # The programs that a kernel may lack the place for, each with its place.
 _TRACEPOINTS = {
@@ -21,6 +22,10 @@ _TRACEPOINTS = {
     "isolate": "mm_collapse_huge_page_isolate",
     "collapse": "mm_collapse_huge_page",
     "migrate": "sched_migrate_task",
+    "ring": "io_uring_create",
+    "ring_end": "io_uring_complete",
+    "sent": "sock_send_length",
+    "received": "sock_recv_length",
 }
 _FUNCTIONS = {
     "mem_fn": "__mod_memcg_lruvec_state",
@@ -34,15 +39,31 @@ _FUNCTIONS = {
     "split_old": "deferred_split_huge_page",
     "hugetlb": "hugetlb_fault",
     "peaks": "taskstats_exit",
+    "file": "security_file_permission",
+    "splice": "do_splice",
+    "aio_start": "lookup_ioctx",
+    "aio_end": "aio_complete_rw",
+    "send4": "inet_sendmsg",
+    "send6": "inet6_sendmsg",
+    "receive4": "inet_recvmsg",
+    "receive6": "inet6_recvmsg",
+    "send_page": "inet_sendpage",
 }
 _BATCH_POINTS = ("charge", "uncharge", "unmap", "teardown", "advise", "migrate")
 _HUGE_PAGE_POINTS = ("thp", "split", "split_old")
+_SOCKET_CALLS = ("send4", "send6", "receive4", "receive6")
 _CALLED = ("sweep", "copy", "tidy")
 _GROUPS = {
     "batches": (*_BATCH_POINTS, *_HUGE_PAGE_POINTS),
     "changes": ("mem", "mem_fn", "isolate", "collapse"),
     "hugetlb": ("hugetlb",),
+    "files": ("file",),
+    "calls": ("splice", "aio_start", "aio_end"),
+    "rings": ("ring", "ring_end"),
+    "sockets": ("sent", "received", *_SOCKET_CALLS, "send_page"),
 }
+TRAFFIC_GROUPS = ("files", "calls", "rings", "sockets")
+_NEEDLESS_FROM = {"peaks": (6, 16), "send_page": (6, 5)}
 
 
 class Loader(Protocol):
@@ -79,23 +100,36 @@ def has_hugetlb_pool() -> bool:
         return re.search(rb"^Hugetlb: +[1-9]", file.read(), re.MULTILINE) is not None
 
 
+def _forbids_fentry() -> bool:
+    """Asked with a program that has no place, which other kernels find invalid. A refused load would take 0.1 s."""
+    options = ffi.new("struct bpf_prog_load_opts *", {"expected_attach_type": _TRACE_FENTRY})
+    options.sz = ffi.sizeof(options[0])
+    library().bpf_prog_load(_TRACING, ffi.NULL, b"Dual MIT/GPL", _RETURN, 1, options)
+    return bool(ffi.errno == errno.EPERM)
+
+
 def _wanted() -> set[str]:
     """Each program adds to the time of a load, so those that would serve nothing here are left out."""
-    wanted = {*_TRACEPOINTS, *_FUNCTIONS}
+    wanted = {*_TRACEPOINTS, *(() if _forbids_fentry() else _FUNCTIONS)}
     with open("/proc/self/cgroup", "rb") as file:
         if re.search(rb"^\d+:[^:]*\bmemory\b", file.read(), re.MULTILINE):  # cgroup v1 has the controller
             wanted -= {*_GROUPS["batches"], *(() if has_hugetlb_pool() else ["hugetlb"])}
-    return wanted - ({"peaks"} if _release() >= (6, 16) else set())
+    return wanted - {name for name, release in _NEEDLESS_FROM.items() if _release() >= release}
 
 
 def _choose(wanted: set[str], exists: Callable[[str], bool]) -> set[str]:
     def found(*names: str) -> set[str]:
         return {name for name in names if name in wanted and exists(name)}
 
-    chosen = found("hugetlb", "peaks")
+    def every(*names: str) -> set[str]:
+        return set(names) if len(found(*names)) == len(names) else set()
+
+    chosen = found("hugetlb", "peaks", "file") | every(*_GROUPS["calls"]) | every(*_GROUPS["rings"])
+    if sockets := every("sent", "received") or every(*_SOCKET_CALLS):
+        chosen |= sockets | found("send_page")
     if changes := found("mem") or found("mem_fn"):
         chosen |= changes | found("isolate", "collapse")
-    if len(found(*_BATCH_POINTS)) == len(_BATCH_POINTS):
+    if every(*_BATCH_POINTS):
         chosen |= {*_BATCH_POINTS, *_CALLED, *found(*_HUGE_PAGE_POINTS)}
     return chosen
 
@@ -113,7 +147,9 @@ class LibbpfLoader:
         """A kernel may have the functions and still refuse a helper, or fentry, so each try asks for less."""
         wanted, plain = _wanted(), self._objects[-1]
         lesser = wanted - set(_GROUPS["batches"])
-        tries = [(code, wanted) for code in self._objects] + [(plain, lesser), (plain, lesser - _FUNCTIONS.keys())]
+        traffic = {name for group in TRAFFIC_GROUPS for name in _GROUPS[group]}
+        tries = [(code, wanted) for code in self._objects]
+        tries += [(plain, lesser - more) for more in (set(), traffic, set(_FUNCTIONS), traffic.union(_FUNCTIONS))]
         for code, names in dict.fromkeys((code, frozenset(names)) for code, names in tries):
             with suppress(BpfError):
                 return self._load(code, set(names))
@@ -146,7 +182,7 @@ class LibbpfLoader:
                     lib.bpf_map__set_max_entries(map_named(name), 1)
                 if lib.bpf_object__load(opened) < 0:
                     raise _refusal(ffi.errno)
-                for name in ("watches", "cgroups", "rings", "layouts"):
+                for name in ("watches", "cgroups", "rings", "layouts", "filesystems"):
                     fds[f"map:{name}"] = os.dup(lib.bpf_map__fd(map_named(name)))
                 for name in _TREE_HOOKS:
                     link = lib.bpf_raw_tracepoint_open(ffi.NULL, lib.bpf_program__fd(program(name)))

@@ -1,18 +1,15 @@
 """The hooks that follow memory: attached only while somebody needs them, and trusted only once they are proved."""
 
 import contextlib
-import errno
 import mmap
 import os
 import resource
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from jobacct.bpf.libbpf import ffi, library
-from jobacct.bpf.registry import Registry, open_by_id
+from jobacct.bpf.links import Links
 
-_DETACHING_S = 5
 _TRIES = 8
 # The known allocations, in pages. They differ enough that no counter which moves with two of them passes for one.
 _ANON, _LAZY, _SHMEM = 300, 150, 700
@@ -20,67 +17,38 @@ _SLACK = 40  # the kernel's own batches, and what Python allocates meanwhile
 
 
 class MemoryHooks:
-    """A method is WATCH_BATCHES or WATCH_CHANGES. Call `follow` and `attach` with the registry's mutex held."""
+    """A method is WATCH_BATCHES or WATCH_CHANGES. Call `follow` with the registry's mutex held."""
 
     gathered_pages = max((64 << 10) // mmap.PAGESIZE, 1)  # by each CPU, before changes.h passes them on
 
-    def __init__(self, fds: dict[str, int], registry: Registry, node: Any, as_prover: Callable[[int], Any]) -> None:
-        self._lib, self._fds, self._registry, self._node, self._as_prover = library(), fds, registry, node, as_prover
-        self._attached: set[str] = set()
+    def __init__(self, fds: dict[str, int], links: Links, node: Any, as_prover: Callable[[int], Any]) -> None:
+        self._lib, self._fds, self._links, self._node, self._as_prover = library(), fds, links, node, as_prover
 
     def follow(self, method: int) -> bool:
         """Whether the method works here. The first collector to ask finds out for all."""
         node, group = self._node, _group(method)
         self.tidy()  # what was left while no hook was attached is out of date
         if node.tried & method:
-            return bool(node.proven & method) and self.attach(group)
+            return bool(node.proven & method) and self._links.attach(group)
         node.gathered_pages, works = self.gathered_pages, False
         with contextlib.suppress(OSError):  # after a passing fault, the next collector tries again
             is_ready = group == "changes" or ("prog:copy" in self._fds and _tried(self._find_layout))
-            works = is_ready and self.attach(group) and _tried(lambda: self._sees_a_spike(method))
+            works = is_ready and self._links.attach(group) and _tried(lambda: self._sees_a_spike(method))
             node.proven |= method * works
             node.tried |= method
         if not works:
-            self._detach(group)
+            self._links.detach(group)
         return works
 
     def has_failed(self, method: int) -> bool:
         """Whether this kernel has its programs, and they could not be attached or proved."""
-        return not self._node.proven & method and any(name.startswith(f"prog:{_group(method)}.") for name in self._fds)
+        return not self._node.proven & method and bool(self._links.programs(_group(method)))
 
     def sees_charges(self) -> bool:
         """Ask once a memcg has been charged. A collector in the root memcg could not prove this hook."""
         if not self._node.has_seen_a_charge:
             self._node.proven &= ~self._lib.WATCH_BATCHES
         return bool(self._node.has_seen_a_charge)
-
-    def attach(self, group: str) -> bool:
-        if group not in self._attached:
-            names = [name.replace("prog:", "link:") for name in self._fds if name.startswith(f"prog:{group}.")]
-            shared = self._registry.ids() if names else {}
-            if names and all(self._link(name, shared.get(name)) for name in names):
-                self._attached.add(group)
-                self._registry.publish(self._fds, shared)
-            else:
-                self._detach(group)
-        return group in self._attached
-
-    def _link(self, name: str, shared_id: int | None) -> bool:
-        fd = None if shared_id is None else open_by_id(name, shared_id)
-        deadline = time.monotonic() + _DETACHING_S
-        while fd is None or fd < 0:
-            fd = self._lib.bpf_raw_tracepoint_open(ffi.NULL, self._fds[name.replace("link:", "prog:")])
-            if fd < 0:  # the last holder's link has lost its id before it leaves the hook
-                if ffi.errno not in (errno.EBUSY, errno.EEXIST) or time.monotonic() > deadline:
-                    return False
-                time.sleep(0.002)
-        self._fds[name] = fd
-        return True
-
-    def _detach(self, group: str) -> None:
-        self._attached.discard(group)
-        for name in [name for name in self._fds if name.startswith(f"link:{group}.")]:
-            os.close(self._fds.pop(name))
 
     def sweep(self, cgroup_fd: int, handle: int = 0) -> None:
         """Bring a memcg's watches up to date with all its CPUs. The watch named also gets the kernel's own peaks."""

@@ -34,11 +34,22 @@ struct process {
 	struct chain chain;
 };
 
+/* See traffic.h. */
+struct run {
+	uint64_t start; /* the thread's rchar or wchar */
+	uint64_t type;
+	uint64_t device;
+};
+
 struct thread {
 	uint64_t process;
 	uint64_t seen_ns;    /* its run time at the last pass of the iterator */
 	uint64_t counted_ns; /* its run time as added to the process at exit */
 	uint64_t exited;
+#ifdef WITH_ITERATOR
+	struct run run[2];
+	uint64_t socket_bytes[2];
+#endif
 };
 
 POOLED_MAP(processes, uint64_t, struct process, MOST_PROCESSES)
@@ -66,8 +77,9 @@ INLINE struct process *process_of(uint64_t task)
 	return POOLED_LOOKUP(processes, &id);
 }
 
-#ifdef WITH_FAMILIES
+#ifdef WITH_ITERATOR
 #include "families.h"
+#include "traffic.h"
 
 /* The last cgroup in which this CPU forked. Only the fork hook uses it, since that cannot interrupt itself. */
 struct last_fork {
@@ -98,6 +110,8 @@ INLINE void find_watches(struct chain *chain, uint64_t cgroup, int at_fork)
 	}
 }
 #else
+#define forget_marks(task)
+#define settle(thread, process, task)
 #define inherit(chain, task, flags)
 #define found_family(chain, founder) (void)0
 #define credit_teardown(process, cpu_ns)
@@ -249,8 +263,10 @@ FUNCTION int add_process(uint64_t id, uint64_t task, uint64_t parent, struct cha
 FUNCTION int add_thread(uint64_t task, uint64_t id)
 {
 	struct thread thread = {.process = id};
+	int error = POOLED_INSERT(threads, &task, &thread);
 
-	return POOLED_INSERT(threads, &task, &thread);
+	forget_marks(task);
+	return error;
 }
 
 /* Start to follow a thread if it is watched, or bring its process up to date. `founder` is its key, if it is one. */
@@ -369,6 +385,7 @@ FUNCTION int thread_exits(uint64_t task)
 	read_counters(task, &counters);
 	runtime_ns = counters.runtime_ns;
 	note_peaks(process, task);
+	settle(thread, process, task);
 	ADD(process->cpu_ns, runtime_ns);
 	ADD_ANY(process->rchar, counters.rchar);
 	ADD_ANY(process->wchar, counters.wchar);

@@ -7,6 +7,7 @@
 #define ARGV_BYTES 1024
 #define BUSY_CPUS 4           /* a power of two */
 #define CHARGE_BATCH_PAGES 64 /* the kernel's MEMCG_CHARGE_BATCH */
+#define MOST_FILESYSTEMS 64  /* of one step */
 #define FOUNDER_KEY 0x4000000000000000 /* plus a pid, in place of a cgroup's id: the first process of a family */
 
 enum watch_flag {
@@ -17,8 +18,11 @@ enum watch_flag {
 	WATCH_ADOPT = 16,    /* the iterator enrols what it finds here */
 	WATCH_FAMILY = 32,   /* has no cgroup, and is inherited at fork. Slot 0: the node has had such a watch */
 	WATCH_BATCHES = 64,  /* its memory is followed by batches.h */
-	WATCH_MEMORY_ONLY = 128
+	WATCH_MEMORY_ONLY = 128,
+	WATCH_FILESYSTEMS = 256
 };
+
+enum direction { READING, WRITING };
 
 enum event_kind { EVENT_START = 1, EVENT_EXEC, EVENT_END, EVENT_FREED, EVENT_LEFT, EVENT_ALARM, EVENT_ROW };
 enum event_flag { EVENT_OOM_VICTIM = 1, EVENT_ARGV_TRUNCATED = 2, EVENT_AT_OWN_PEAK = 4 };
@@ -42,6 +46,8 @@ struct living {
 	uint64_t vm_pages;
 	uint64_t table_kib; /* page tables */
 	uint64_t resident_pages; /* the sum of the processes' peaks, swap and hugetlb pages, and again of their mapped files */
+	uint64_t socket_bytes[2]; /* by direction */
+	uint64_t pass_id;
 	uint64_t reader_task; /* the reader's task_struct, once it has been recognised */
 	uint32_t processes;
 	uint32_t busy_threads;
@@ -98,6 +104,10 @@ struct watch {
 	uint64_t untracked; /* forks and exits that found no entry, or no room for one */
 	uint64_t unchecked_bytes;
 	uint64_t vm_peak_pages;
+	uint64_t socket_bytes[2];
+	uint64_t elsewhere[2]; /* the bytes of file systems that found no room */
+	uint32_t filesystems;
+	uint32_t has_uring;
 	struct counters ended;
 	struct living living;
 	uint64_t padding[3]; /* to whole cache lines */
@@ -110,6 +120,20 @@ struct layout {
 	uint32_t lazy_at;
 	uint32_t events_at;
 	int64_t copy[254];
+};
+
+struct filesystem_key {
+	uint32_t handle;
+	uint32_t device; /* the kernel's dev_t */
+};
+
+/* One step's use of one file system, by direction. */
+struct filesystem {
+	uint64_t ended[2];
+	uint64_t living[2]; /* the runs that were going on at this pass of the iterator */
+	uint64_t pass_id;
+	uint32_t pid;       /* one that used it, and so may see where it is mounted */
+	char type[20];
 };
 
 struct watchers {

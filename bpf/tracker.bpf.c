@@ -32,8 +32,10 @@ SEC("tp_btf/cgroup_attach_task") int jobacct_move(uint64_t *context)
 	uint64_t task = ARGUMENT(2);
 
 	/* Threads that move alone stay within their process's subtree. */
-	if ((uint8_t)ARGUMENT(3) && !(READ32(task, task_struct, flags) & TASK_IS_EXITING))
+	if ((uint8_t)ARGUMENT(3) && !(READ32(task, task_struct, flags) & TASK_IS_EXITING)) {
+		settle_thread(task);
 		enrol(task, READ64(task, task_struct, real_parent), 0, 0);
+	}
 	return 0;
 }
 
@@ -182,3 +184,65 @@ SEC("fentry/taskstats_exit") int jobacct_peaks(uint64_t *context)
 	note_peaks(process_of(task), task);
 	return 0;
 }
+
+/* rw_verify_area comes before every call that adds to rchar or wchar, but may be inlined. This is its last step. */
+SEC("fentry/security_file_permission") int jobacct_file(uint64_t *context)
+{
+	file_is_used((struct file *)context[0], context[1] >> 1 & 1); /* MAY_WRITE */
+	return 0;
+}
+
+SEC("fexit/do_splice") int jobacct_splice(uint64_t *context)
+{
+	bytes_are_spliced(ARGUMENT(0), ARGUMENT(2), context[6]);
+	return 0;
+}
+
+SEC("fexit/lookup_ioctx") int jobacct_aio_start(uint64_t *context)
+{
+	aio_context_is_found(ARGUMENT(1));
+	return 0;
+}
+
+SEC("fentry/aio_complete_rw") int jobacct_aio_end(uint64_t *context)
+{
+	aio_completes(ARGUMENT(0), context[1]);
+	return 0;
+}
+
+SEC("tp_btf/io_uring_create") int jobacct_ring(uint64_t *context)
+{
+	ring_is_made();
+	return 0;
+}
+
+SEC("tp_btf/io_uring_complete") int jobacct_ring_end(uint64_t *context)
+{
+	ring_completes(ARGUMENT(1));
+	return 0;
+}
+
+SEC("tp_btf/sock_send_length") int jobacct_sent(uint64_t *context)
+{
+	count_socket(ARGUMENT(0), WRITING, context[1], 0);
+	return 0;
+}
+
+SEC("tp_btf/sock_recv_length") int jobacct_received(uint64_t *context)
+{
+	count_socket(ARGUMENT(0), READING, context[1], context[2]);
+	return 0;
+}
+
+/* Those two came with 6.3. Until 6.5, sendfile and splice went round them, by sendpage. */
+#define SOCKET_CALL(name, function, direction, result, flags) \
+	SEC("fexit/" function) int jobacct_##name(uint64_t *context) \
+	{ \
+		count_socket(READ64(ARGUMENT(0), socket, sk), direction, context[result], flags); \
+		return 0; \
+	}
+SOCKET_CALL(send4, "inet_sendmsg", WRITING, 3, 0)
+SOCKET_CALL(send6, "inet6_sendmsg", WRITING, 3, 0)
+SOCKET_CALL(receive4, "inet_recvmsg", READING, 4, context[3])
+SOCKET_CALL(receive6, "inet6_recvmsg", READING, 4, context[3])
+SOCKET_CALL(send_page, "inet_sendpage", WRITING, 5, 0)

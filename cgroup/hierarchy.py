@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jobacct.cgroup.group import CgroupError, read_file
@@ -42,13 +43,24 @@ def cgroup_name(membership: str) -> str:
     raise CgroupError("cgroup v2 is not mounted", "boot with systemd.unified_cgroup_hierarchy=1")
 
 
-def choose_hierarchy(mountinfo: str, membership: str) -> Hierarchy:
-    """The widest cgroup2 mount that reaches our own cgroup."""
-    visible: dict[str, tuple[str, str]] = {}
-    for line in mountinfo.split("\n"):
+class Mount(NamedTuple):
+    device: str
+    root: str
+    point: str
+    type: str
+    source: str
+
+
+def mounts_in(mountinfo: Iterable[str]) -> Iterator[Mount]:
+    for line in mountinfo:
         mount, _, filesystem = line.partition(" - ")
         if len(fields := mount.split(" ")) > 4:
-            visible[_unescape(fields[4])] = _unescape(fields[3]), filesystem.partition(" ")[0]  # later hides earlier
+            yield Mount(*map(_unescape, (*fields[2:5], *f"{filesystem} ".split(" ")[:2])))
+
+
+def choose_hierarchy(mountinfo: str, membership: str) -> Hierarchy:
+    """The widest cgroup2 mount that reaches our own cgroup."""
+    visible = {one.point: (one.root, one.type) for one in mounts_in(mountinfo.split("\n"))}  # later hides earlier
     hybrid = any(kind == "cgroup" for _, kind in visible.values())
     mounts = [Hierarchy(point, root, hybrid) for point, (root, kind) in visible.items() if kind == "cgroup2"]
     if not mounts:

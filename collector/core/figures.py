@@ -38,11 +38,14 @@ def sources_of(figures: Figures) -> dict[str, Source]:
     return {key: source for key, (_, source) in sorted(figures.items()) if key in FIGURES}
 
 
-def busiest_first(filesystems: Iterable[Filesystem]) -> list[Filesystem]:
-    def order(one: Filesystem) -> tuple[int, str, str]:
-        return -(one.read_bytes or 0) - (one.write_bytes or 0), one.mount or "", one.type or ""
-
-    return sorted(filesystems, key=order)
+def sum_filesystems(filesystems: Iterable[Filesystem]) -> list[Filesystem]:
+    """One for each place and type, the busiest first."""
+    totals: dict[tuple[str | None, str | None], Filesystem] = {}
+    for one in filesystems:
+        total = totals.setdefault((one.mount, one.type), Filesystem(one.mount, one.type))
+        total.read_bytes += one.read_bytes
+        total.write_bytes += one.write_bytes
+    return sorted(totals.values(), key=lambda one: (-one.read_bytes - one.write_bytes, one.mount or "", one.type or ""))
 
 
 def lower_bounds(source: StepRecord | Usage, keys: Iterable[str]) -> Figures:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from jobacct.collector.core.errors import InputError
-from jobacct.collector.core.figures import busiest_first, merged_by
+from jobacct.collector.core.figures import merged_by, sum_filesystems
 from jobacct.collector.core.identity import agreed, shared_identity
 from jobacct.collector.core.job_peak import PEAK, PEAK_KEYS, merge_peak
 from jobacct.collector.core.record import (
@@ -217,14 +217,7 @@ def _merge_energy(merged: StepRecord, parts: list[StepRecord]) -> None:
 def _filesystems(parts: list[StepRecord]) -> list[Filesystem] | None:
     """Those that nodes mount in one place are taken for one."""
     lists = _values(parts, "io.filesystems")
-    if None in lists:
-        return None
-    return busiest_first(
-        Filesystem(
-            same[0].mount, same[0].type, _total(_values(same, "read_bytes")), _total(_values(same, "write_bytes"))
-        )
-        for same in _groups(chain.from_iterable(lists), attrgetter("mount", "type"))
-    )
+    return None if None in lists else sum_filesystems(chain.from_iterable(lists))
 
 
 def _merge_gpus(merged: StepRecord, parts: list[StepRecord]) -> None:

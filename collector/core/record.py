@@ -134,8 +134,8 @@ class Filesystem(Part):
 
     mount: str | None = None  # None: it is mounted nowhere that the collector could see
     type: str | None = None
-    read_bytes: int | None = None
-    write_bytes: int | None = None
+    read_bytes: int = 0
+    write_bytes: int = 0
 
 
 @_part

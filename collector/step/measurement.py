@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from jobacct.collector.core.ending import lasting_notes
 from jobacct.collector.core.errors import UnavailableError
-from jobacct.collector.core.figures import COUNTERS, PEAKS, fill, lower_bounds, sources_of
+from jobacct.collector.core.figures import COUNTERS, PEAKS, fill, lower_bounds, sources_of, sum_filesystems
 from jobacct.collector.core.identity import identify
 from jobacct.collector.core.meter import Meter, Subject
 from jobacct.collector.core.record import (
@@ -132,7 +132,8 @@ class Measurement:
         if earlier := self.plan.earlier:  # no step starts a process in every microsecond
             self.table.resume(round(self.elapsed_s() * 1e6), earlier.commands)
         if cgroup and (earlier or not self.cgroups.own):
-            if cgroup.populated() and not self.plan.held and not self.plan.lock:
+            self.tracker.came_late = cgroup.populated() and not self.plan.held
+            if self.tracker.came_late and not self.plan.lock:
                 self.note("the cgroup was already in use: CPU time and I/O include what was used before we came")
             self.tracker.adopt_step()
 
@@ -264,6 +265,10 @@ class Measurement:
         fill(record, self.account.figures)
         self._memory.fill(record.memory)
         sources = sources_of(self.account.figures)
+        if counted := self.tracker.filesystems():
+            before = (plan.earlier and plan.earlier.io.filesystems) or []
+            record.io.filesystems = sum_filesystems([*before, *counted[0]])
+            sources["io.filesystems"] = "sampled" if self.account.gap else counted[1]
         if self.collector_kills is not None:
             record.memory.oom_kills = (record.memory.oom_kills or 0) + self.collector_kills
             sources["memory.oom_kills"] = "exact"

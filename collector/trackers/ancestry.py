@@ -3,7 +3,7 @@
 from jobacct.collector.core.commands import add_process
 from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.record import CommandTotal
-from jobacct.collector.trackers.base import Living
+from jobacct.collector.trackers.base import SHORT_OF_ASYNC_IO, Living
 from jobacct.collector.trackers.table import ProcessTable, Scope
 
 
@@ -30,4 +30,8 @@ def family_figures(table: ProcessTable, task: Scope, living: list[Living]) -> Fi
         "processes.count": task.started,
         "processes.running": len(members),
     }
-    return {key: (value, "attributed") for key, value in known.items() if value is not None}
+    return {
+        key: (value, "sampled" if key in SHORT_OF_ASYNC_IO else "attributed")
+        for key, value in known.items()
+        if value is not None
+    }

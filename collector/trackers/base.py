@@ -8,7 +8,11 @@ from typing import NamedTuple
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.config import Settings
 from jobacct.collector.core.figures import Figures
+from jobacct.collector.core.record import Filesystem, Source
 from jobacct.collector.trackers.table import Node, ProcessTable, Scope
+
+# A thread's own counters leave out io_uring, AIO and splice, so without hooks on those these are lower bounds.
+SHORT_OF_ASYNC_IO = ("io.read_bytes", "io.write_bytes")
 
 
 class ScopeReading(NamedTuple):
@@ -43,6 +47,7 @@ class Tracker(ABC):
     next_drain_s: float | None = None  # when to call `drain` even if no descriptor is ready
     blind_spot: str | None = None  # why even the step's totals may fall short; the record is then incomplete
     remark: str | None = None  # for the record's notes
+    came_late = False  # set by its owner: the step had run before it was followed
     polls = False  # it knows only what it sees when it is read
 
     @classmethod
@@ -94,6 +99,10 @@ class Tracker(ABC):
 
     def hold_shared(self, scope: Scope, least_bytes: int) -> None:  # noqa: B027
         """An earlier collector of the step knew of this much shared memory."""
+
+    def filesystems(self) -> tuple[list[Filesystem], Source] | None:
+        """As of the last reading."""
+        return None
 
     def fileno(self) -> int | None:
         """Readable when `drain` should be called."""

@@ -14,7 +14,7 @@ from jobacct.bpf.registry import FOLDER
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.figures import Figures
-from jobacct.collector.core.record import Source
+from jobacct.collector.core.record import Filesystem, Source
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.shares import Known
 from jobacct.collector.trackers import procstat
@@ -22,6 +22,7 @@ from jobacct.collector.trackers.ancestry import assign_family, family_figures
 from jobacct.collector.trackers.base import Living, ScopeReading, Setup, Tracker, has_memcg
 from jobacct.collector.trackers.bpf_events import PAGE, EventReader
 from jobacct.collector.trackers.bpf_memory import RSS_ERROR_PAGES, WatchedMemory
+from jobacct.collector.trackers.bpf_traffic import Traffic, hook_groups
 from jobacct.collector.trackers.table import Scope
 
 _LAST_EVENTS_S = 0.15
@@ -67,11 +68,12 @@ class BpfTracker(Tracker):
             self._events = self._event_reader(setup.table)
             self._hooks = Hooks(self._loader())
             try:
-                self._watch(setup.step, events=(setup.ring_bytes, self._events))
+                self._hooks.attach(*hook_groups(setup.settings), *["hugetlb"] * has_hugetlb_pool())
+                step = self._watch(setup.step, events=(setup.ring_bytes, self._events))
+                step.flags |= self._lib.WATCH_FILESYSTEMS * ("files" in self._hooks.links.attached)
+                self._traffic = Traffic(self._hooks, step)
                 if setup.job and self._follows and has_memcg(setup.job):
                     self._watch_job(Scope(setup.job))
-                if has_hugetlb_pool():
-                    self._hooks.follow_hugetlb()
             except BaseException:
                 self._hooks.close()
                 raise
@@ -85,6 +87,7 @@ class BpfTracker(Tracker):
         with _translated():
             hooks = Hooks(cls._loader())
             hooks.stay()
+            hooks.attach(*hook_groups(settings))
             if settings.memory_peak == "exact":  # not the hook on every change, which would slow an idle node
                 hooks.follow_memory(library().WATCH_BATCHES)
         cls._lingerer = Lingerer(_LINGER_S)
@@ -163,6 +166,11 @@ class BpfTracker(Tracker):
         self._adopt()
         self._has_new_tasks, self._joined_late = False, True
         self._memory[self._step].seed()
+        if self.came_late:
+            self._traffic.before_pass()
+            with _translated():
+                self._visit(self._watches.values())
+            self._traffic.after_pass(counts=False)
 
     def _adopt(self) -> None:
         with _translated():
@@ -216,8 +224,10 @@ class BpfTracker(Tracker):
             memory.sweep()
         # The ended are read before the living, so a thread that exits between is missed for once, never doubled.
         before = {scope: (_counters(watch.ended), watch.anon_pages) for scope, watch in self._watches.items()}
+        self._traffic.before_pass()
         with _translated():
             self._visit(self._watches.values())
+        self._traffic.after_pass()
         self._catch_up()
         step = self._watches[self._step]
         self.lost_events = step.lost + step.untracked
@@ -227,6 +237,7 @@ class BpfTracker(Tracker):
         ):  # so a steady step costs no work for each process
             self._weighed_pages, self._listed = step.living.resident_pages, self.living()
         readings = {scope: self._reading(scope, *before[scope], new_interval, known) for scope in self._watches}
+        readings[self._step].figures.update(self._traffic.network(not self.came_late))
         self._check_alarm()
         if self._job:
             readings[self._step].figures.update(self._job.job_peak())
@@ -250,11 +261,14 @@ class BpfTracker(Tracker):
         self, scope: Scope, ended: tuple[int, ...], anon_before: int, new_interval: bool, known: Known
     ) -> ScopeReading:
         watch = self._watches[scope]
-        figures = _totals(watch, ended, "sampled" if watch.untracked else "exact")
+        figures = _totals(watch, ended, sees_every_call=not self.came_late and self._traffic.sees_every_call(watch))
         if not scope.cgroup:
             figures |= _cpu_times(watch, ended, self._lone_cpu_s if watch.started else 0)
         figures |= self._memory[scope].figures(anon_before, new_interval, known)
         return ScopeReading(figures, tuple(watch.living.busy_cpu)[: watch.living.busy_threads])
+
+    def filesystems(self) -> tuple[list[Filesystem], Source] | None:
+        return self._traffic.filesystems(not self.came_late)
 
     def _visit(self, watches: Collection[Any]) -> None:
         """Fill these watches' `living`. If they have no process left, that takes no pass over the node's threads."""
@@ -349,12 +363,13 @@ def _cpu_times(watch: Any, ended: tuple[int, ...], at_least_s: float) -> Figures
     return {key: (round(seconds, 6), source) for key, seconds in times.items()}
 
 
-def _totals(watch: Any, ended: tuple[int, ...], source: Source) -> Figures:
+def _totals(watch: Any, ended: tuple[int, ...], sees_every_call: bool) -> Figures:
     living = watch.living
+    source: Source = "sampled" if watch.untracked else "exact"
     rchar, wchar, block_read, block_written, faults, *_ = _with_the_living(watch, ended)
     figures: Figures = {
-        "io.read_bytes": (rchar, source),
-        "io.write_bytes": (wchar, source),
+        "io.read_bytes": (rchar, source if sees_every_call else "sampled"),
+        "io.write_bytes": (wchar, source if sees_every_call else "sampled"),
         "io.block_read_bytes": (block_read, "attributed"),
         "io.block_write_bytes": (max(block_written, 0), "attributed"),  # pages dirtied, written back yet or not
         "memory.major_faults": (faults, source),

@@ -14,7 +14,7 @@ from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.procfs import TICKS_PER_S, Stat
 from jobacct.collector.trackers import procstat
-from jobacct.collector.trackers.base import Living, ScopeReading, Setup
+from jobacct.collector.trackers.base import SHORT_OF_ASYNC_IO, Living, ScopeReading, Setup
 from jobacct.collector.trackers.proc_scan import ScanningTracker, Sighting
 from jobacct.collector.trackers.table import Node, Scope
 
@@ -322,6 +322,7 @@ class NetlinkTracker(ScanningTracker[_EventTotals]):
             key: (round(value, 6) if key.endswith("_s") else max(int(value), 0), near)
             for key, value in zip(_KEYS, use, strict=True)
         }
+        figures |= {key: (figures[key][0], "sampled") for key in SHORT_OF_ASYNC_IO}
         sizes = [member.memory for member in members if member.memory]
         figures |= {
             "cpu.total_s": (round(use.user_s + use.system_s, 6), near),

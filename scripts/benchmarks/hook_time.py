@@ -13,6 +13,7 @@ from benchmarks.figures import Table
 from benchmarks.neighbours import other_steps, registered
 from benchmarks.peers import record_in
 from benchmarks.running import JOBACCT, Failed, run
+from jobacct.bpf.loader import TRAFFIC_GROUPS
 from jobacct.bpf.registry import open_by_id
 
 
@@ -68,5 +69,7 @@ def build(quick: bool, folder: Path) -> Table:
         f"The hooks in a C build, {'with' if own_memcg else 'without'} its own memcg",
         f"`make -j{jobs}` builds {name} with gcc -O2, once. The time is each BPF program's `run_time_ns`.",
     )
-    tell(table, "their share of its CPU time", found, 0.003 if own_memcg else None)
+    traffic = {name: found.pop(name) for name in list(found) if name.partition(".")[0] in TRAFFIC_GROUPS}
+    tell(table, "the share of its CPU time that the tree and the memory peak take", found, 0.003 if own_memcg else None)
+    tell(table, "the share that files and sockets take", traffic, 0.005 if "files.file" in traffic else None)
     return table

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import accuracy, hook_time, own_memcg, slurm_plugins, supplies
+from benchmarks import accuracy, hook_time, own_memcg, slurm_plugins, supplies, traffic
 from benchmarks.peers import Jobacct, Runexec, require_guest
 from benchmarks.running import CHECKOUT, Failed, last_line, run, workplace
 from benchmarks.slurm_peer import Slurm
 from tests.support.slurm_service import built_plugins, services
 
-MEASURES = ("guest-faults", "guest-build", "guest-srun", "guest-accuracy")
+MEASURES = ("guest-faults", "guest-reads", "guest-build", "guest-srun", "guest-accuracy")
 
 
 def boot(measures: Sequence[str], quick: bool) -> dict[str, Any]:
@@ -52,6 +52,8 @@ def inside(measures: Sequence[str], quick: bool) -> None:
             with workplace() as folder:
                 if name == "guest-faults":
                     results[name] = dataclasses.asdict(own_memcg.measure(quick, folder))
+                elif name == "guest-reads":
+                    results[name] = dataclasses.asdict(traffic.measure(quick, folder))
                 elif name == "guest-build":
                     results[name] = dataclasses.asdict(hook_time.build(quick, folder))
                 elif name == "guest-srun":

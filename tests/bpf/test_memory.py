@@ -12,6 +12,7 @@ import pytest
 from jobacct.bpf import memory, registry
 from jobacct.bpf.hooks import Hooks
 from jobacct.bpf.libbpf import ffi, library
+from jobacct.bpf.links import Links
 from jobacct.bpf.loader import LibbpfLoader
 from jobacct.cgroup.group import Cgroup
 from tests.support.leaks import alive, published
@@ -139,7 +140,7 @@ def test_a_step_with_its_own_memcg_leaves_the_hook_on_every_change_detached(priv
 
 def deaden(monkeypatch, prefix):
     """Its programs attach, and never run."""
-    link = memory.MemoryHooks._link
+    link = Links._link
 
     def to_nothing(self, name, shared_id):
         if not name.startswith(f"link:{prefix}"):
@@ -147,7 +148,7 @@ def deaden(monkeypatch, prefix):
         self._fds[name] = os.dup(self._fds["link:living"])
         return True
 
-    monkeypatch.setattr(memory.MemoryHooks, "_link", to_nothing)
+    monkeypatch.setattr(Links, "_link", to_nothing)
 
 
 @pytest.mark.guest
