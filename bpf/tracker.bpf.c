@@ -224,13 +224,13 @@ SEC("tp_btf/io_uring_complete") int jobacct_ring_end(uint64_t *context)
 
 SEC("tp_btf/sock_send_length") int jobacct_sent(uint64_t *context)
 {
-	count_socket(ARGUMENT(0), WRITING, context[1], 0);
+	socket_is_used((struct sock *)context[0], WRITING, context[1], 0);
 	return 0;
 }
 
 SEC("tp_btf/sock_recv_length") int jobacct_received(uint64_t *context)
 {
-	count_socket(ARGUMENT(0), READING, context[1], context[2]);
+	socket_is_used((struct sock *)context[0], READING, context[1], context[2]);
 	return 0;
 }
 
@@ -238,7 +238,7 @@ SEC("tp_btf/sock_recv_length") int jobacct_received(uint64_t *context)
 #define SOCKET_CALL(name, function, direction, result, flags) \
 	SEC("fexit/" function) int jobacct_##name(uint64_t *context) \
 	{ \
-		count_socket(READ64(ARGUMENT(0), socket, sk), direction, context[result], flags); \
+		socket_is_used(((struct socket *)context[0])->sk, direction, context[result], flags); \
 		return 0; \
 	}
 SOCKET_CALL(send4, "inet_sendmsg", WRITING, 3, 0)

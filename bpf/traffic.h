@@ -245,24 +245,25 @@ FUNCTION int count_call(uint64_t id, uint64_t file, int direction, int64_t bytes
 }
 
 /* The kernel's own sockets carry network file systems, at times in the thread that asked for the file. */
-FUNCTION int count_socket(uint64_t sock, int direction, int bytes, uint32_t flags)
+FUNCTION int count_socket(uint64_t sock, int direction, int bytes)
+{
+	uint64_t task = bpf_get_current_task();
+	struct thread *thread = bytes > 0 ? POOLED_LOOKUP(threads, &task) : 0;
+
+	if (thread && !READ_BITS(sock, sock, sk_kern_sock))
+		thread->socket_bytes[direction & 1] += bytes;
+	return 0;
+}
+
+INLINE void socket_is_used(struct sock *sock, int direction, int bytes, uint32_t flags)
 {
 	enum { INET = 2, INET6 = 10, RAW = 3 };
-	uint64_t task = bpf_get_current_task();
-	struct thread *thread;
-	uint32_t family, protocol;
+	uint32_t family = sock->__sk_common.skc_family, protocol = sock->sk_protocol;
 
-	if (bytes <= 0 || flags & TAKES_NO_DATA)
-		return 0;
-	family = READ_BITS(sock, sock, __sk_common.skc_family);
-	protocol = READ_BITS(sock, sock, sk_protocol);
-	if ((family != INET && family != INET6) || READ_BITS(sock, sock, sk_type) == RAW || READ_BITS(sock, sock, sk_kern_sock))
-		return 0;
-	if (protocol != PROTOCOL_TCP && protocol != PROTOCOL_UDP && protocol != PROTOCOL_MPTCP)
-		return 0;
-	if ((thread = POOLED_LOOKUP(threads, &task)))
-		ADD(thread->socket_bytes[direction & 1], bytes);
-	return 0;
+	if ((family != INET && family != INET6) || sock->sk_type == RAW || flags & TAKES_NO_DATA)
+		return;
+	if (protocol == PROTOCOL_TCP || protocol == PROTOCOL_UDP || protocol == PROTOCOL_MPTCP)
+		count_socket(number(sock), direction, bytes);
 }
 
 /* One end of a splice is a pipe, which serves as its buffer. Only TCP hands its data over without a recvmsg. */
@@ -277,8 +278,8 @@ INLINE void bytes_are_spliced(uint64_t from, uint64_t to, int64_t bytes)
 	if (kind_of(from) == SOCKET_FILE) {
 		uint64_t sock = READ64(READ64(from, file, private_data), socket, sk);
 
-		if (READ_BITS(sock, sock, sk_protocol) == PROTOCOL_TCP)
-			count_socket(sock, READING, bytes, 0);
+		if ((uint16_t)READ32(sock, sock, sk_protocol) == PROTOCOL_TCP)
+			count_socket(sock, READING, bytes);
 	}
 }
 

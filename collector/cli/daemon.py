@@ -35,6 +35,8 @@ _SETTINGS = (
     "freq",
     "tracker",
     "memory_peak",
+    "filesystems",
+    "network",
     "energy",
     "history",
 )

@@ -61,7 +61,7 @@ class Settings:
     tracker: str = _one_of("auto|bpf|bcc|netlink|proc", "how processes are followed")
     memory_peak: str = _one_of("exact|sampled", "follow every change of memory, or look at each sample")
     proc_memory: str = _one_of("pss|rss|noshared", "what counts as memory when it is read from /proc")
-    filesystems: bool = _switch(True, "count the bytes of each file system")
+    filesystems: bool = _switch(False, "count the bytes of each file system, which slows every read on the node")
     network: bool = _switch(True, "count the bytes of TCP and UDP sockets")
     slurm_protocol: str | None = _option(v.release, None, "RELEASE", "the Slurm release whose wire format is used")
     slurm_conf: str | None = _option(v.path, None, "PATH", "also read this slurm.conf and the files beside it")

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _PATIENCE_S = 5
 _TO_STORE_S = 60
 _WAITING_TURN_S = 0.1  # the connection carries one request at a time, and a signal may need it
+_SWITCHES = ("oom_kill_step", "kill_on_bad_exit", "history", "filesystems")
 _TASKS_A_REQUEST = 128
 _LONGEST_COMMAND = 64 << 10
 
@@ -296,7 +297,7 @@ def _opening(plan: Plan, step_id: str) -> Iterator[Pair]:
     yield "vsize_percent", settings.vsize_factor and math.ceil(settings.vsize_factor)
     times = {"time": settings.time, "cpu_time": settings.cpu_time, "grace": settings.grace, "freq": settings.freq.task}
     yield from ((f"{key}_ms", math.ceil(round(value * 1000, 3))) for key, value in times.items() if value is not None)
-    yield from ((key, int(getattr(settings, key))) for key in ("oom_kill_step", "kill_on_bad_exit", "history"))
+    yield from ((key, int(getattr(settings, key))) for key in _SWITCHES)
     yield from {"spool": settings.spool, "energy": int(settings.energy != "none")}.items()
     yield from {"tracker": None if settings.tracker == "auto" else settings.tracker}.items()
     yield "news", int(bool(plan.observers))

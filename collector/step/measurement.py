@@ -41,6 +41,7 @@ _MOST_NAMED = 8
 _NO_CONTROLLERS = (
     "the step has no memory controller, as its launcher shares a cgroup or was not delegated one; see 'jobacct doctor'"
 )
+_NO_FILESYSTEMS = "bytes by file system are unknown: they need the bpf tracker, and a kernel that allows fentry"
 _GAP = "the {} was restarted: processes, peaks and energy from {:.1f} s to {:.1f} s may be missing"
 
 
@@ -99,6 +100,8 @@ class Measurement:
             self.note(self.tracker.blind_spot, incomplete=True)
         if self.tracker.remark:
             self.note(self.tracker.remark)
+        if plan.settings.filesystems and self.tracker.filesystems() is None:
+            self.note(_NO_FILESYSTEMS)
 
     def _tell_of_ended(self, processes: list[Process]) -> None:
         self.observers.tell(lambda observer: observer.processes_ended(processes))

@@ -13,7 +13,8 @@ from benchmarks.figures import Table
 from benchmarks.neighbours import other_steps, registered
 from benchmarks.peers import record_in
 from benchmarks.running import JOBACCT, Failed, run
-from jobacct.bpf.loader import TRAFFIC_GROUPS
+from jobacct.bpf.hooks import Hooks
+from jobacct.bpf.loader import TRAFFIC_GROUPS, LibbpfLoader
 from jobacct.bpf.registry import open_by_id
 
 
@@ -42,11 +43,15 @@ def _run_time_ns() -> Counter[str]:
     return Counter({name: _fact("prog", n, "run_time_ns") or 0 for name, n in programs.items() if n})
 
 
-def shares(command: list[str], folder: Path, mode: str = "exact") -> tuple[dict[str, float], bool]:
+def shares(
+    command: list[str], folder: Path, mode: str = "exact", filesystems: bool = False
+) -> tuple[dict[str, float], bool]:
     """By hook, and whether the step had its own memcg. The hooks' time for the collector's own start is in it too."""
-    with other_steps(1, mode), _statistics():
+    with other_steps(1, mode), _statistics(), contextlib.closing(Hooks(LibbpfLoader())) as hooks:
+        hooks.attach(*["files"] * filesystems)  # so that its link outlasts the step
         before = _run_time_ns()
-        run([JOBACCT, "run", "-q", "--json", "record", "--memory-peak", mode, "--", *command], folder, timeout_s=1200)
+        options = ["--json", "record", "--memory-peak", mode, *["--filesystems"] * filesystems]
+        run([JOBACCT, "run", "-q", *options, "--", *command], folder, timeout_s=1200)
         spent = _run_time_ns() - before
     record = record_in(folder / "record")
     found = {name: ns / 1e9 / (record.cpu.total_s or 0) for name, ns in spent.most_common()}
@@ -64,12 +69,17 @@ def tell(table: Table, label: str, found: dict[str, float], most: float | None =
 
 def build(quick: bool, folder: Path) -> Table:
     name, jobs = supplies.c_project(folder / "project"), len(os.sched_getaffinity(0))
-    found, own_memcg = shares(["make", "-sB", f"-j{jobs}", "-C", "project"], folder)
+    found, own_memcg = shares(["make", "-sB", f"-j{jobs}", "-C", "project"], folder, filesystems=True)
     table = Table(
         f"The hooks in a C build, {'with' if own_memcg else 'without'} its own memcg",
         f"`make -j{jobs}` builds {name} with gcc -O2, once. The time is each BPF program's `run_time_ns`.",
     )
     traffic = {name: found.pop(name) for name in list(found) if name.partition(".")[0] in TRAFFIC_GROUPS}
     tell(table, "the share of its CPU time that the tree and the memory peak take", found, 0.003 if own_memcg else None)
-    tell(table, "the share that files and sockets take", traffic, 0.005 if "files.file" in traffic else None)
+    tell(
+        table,
+        "the share that files and sockets take, with `--filesystems`",
+        traffic,
+        0.005 if "files.file" in traffic else None,
+    )
     return table

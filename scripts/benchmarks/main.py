@@ -19,7 +19,18 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import accuracy, collector, hook_time, in_guest, launch, node, slowdown, slurm_plugins, supplies
+from benchmarks import (
+    accuracy,
+    collector,
+    hook_time,
+    in_guest,
+    launch,
+    node,
+    slowdown,
+    slurm_plugins,
+    supplies,
+    traffic,
+)
 from benchmarks.figures import NOT_MEASURED, Table
 from benchmarks.peers import Jobacct, Runexec, host_peers
 from benchmarks.running import CHECKOUT, Failed, run, workplace
@@ -31,6 +42,7 @@ _TIMED: dict[str, Callable[[bool, Path], Table]] = {
     "launch": lambda quick, _: launch.measure(quick),
     "forks": slowdown.forks,
     "faults": slowdown.faults,
+    "reads": traffic.measure,
     "build": slowdown.build,
     "hooks": hook_time.build,
     "memory": collector.measure_memory,

@@ -1,4 +1,4 @@
-"""What the hooks on files and sockets cost a step. It needs fentry."""
+"""What the hooks on files and sockets cost a step."""
 
 import re
 import shlex
@@ -34,11 +34,10 @@ def measure(quick: bool, folder: Path) -> Table:
             return _times(entering, loops, folder)
 
     def step() -> dict[str, float]:
-        found = _times([JOBACCT, "run", "-q", "--json", "record", "--filesystems", "--network", "--"], loops, folder)
-        record = record_in(folder / "record")
-        if not record.io.filesystems or not record.network.sent_bytes:
-            raise Failed("the step's file systems or sockets were not counted")
-        return found
+        return _times([JOBACCT, "run", "-q", "--json", "record", "--"], loops, folder)
+
+    def asked() -> dict[str, float]:
+        return _times([JOBACCT, "run", "-q", "--json", "record", "--filesystems", "--"], loops, folder)
 
     rounds = 2 if quick else 24
     with NamedTemporaryFile(dir=folder) as on_disk, NamedTemporaryFile(dir="/dev/shm") as in_memory:
@@ -49,21 +48,30 @@ def measure(quick: bool, folder: Path) -> Table:
             "turns": ["cached", _READS, on_disk.name, in_memory.name],
             "messages": ["messages", "plain", "udp", _MESSAGES, 64],
         }
+        asked()
+        record = record_in(folder / "record")
+        if not record.network.sent_bytes:
+            raise Failed("this kernel has no hook on sockets")
+        ways = [alone, step, *[asked] * bool(record.io.filesystems)]
         for turn in range(rounds):
-            for way in (alone, step) if turn % 2 else (step, alone):
+            for way in ways[turn % len(ways) :] + ways[: turn % len(ways)]:
                 for name, seconds in way().items():
                     times[f"{way.__name__} {name}"].append(seconds)
     table = Table(
         "The hooks on files and sockets",
-        f"Each loop makes {_READS:,} reads of 4 KiB from the page cache, or sends and receives {_MESSAGES} datagrams of "
-        f"64 bytes on loopback. It times itself, pinned to one CPU, and a run is the best of {_REPEATS}. It is set "
+        f"Each loop makes {_READS:,} reads of 4 KiB from the page cache, or sends and receives {_MESSAGES} datagrams "
+        f"of 64 bytes on loopback. It times itself, pinned to one CPU, and a run is the best of {_REPEATS}. It is set "
         f"against a run of the same round, in the same depth of cgroups, with no hook on the node: {rounds} rounds.",
         raw=dict(times),
     )
-    ratios = {name: ratio(times[f"step {name}"], times[f"alone {name}"]) for name in loops}
-    table.judge("a loop of cached reads", ratios["reads"], as_change, 1.05)
-    table.tell("the same, turning to another file system at every read", ratios["turns"].show(as_change))
-    table.tell("a loop of datagrams", ratios["messages"].show(as_change))
+    ratios = {name: ratio(times[name], times[f"alone {name.split()[1]}"]) for name in list(times)}
+    table.judge("cached reads, by default", ratios["step reads"], as_change, 1.05)
+    for name, label in (
+        ("asked reads", "cached reads, with `--filesystems`"),
+        ("asked turns", "the same, turning to another file system at every read"),
+        ("step messages", "datagrams, by default"),
+    ):
+        table.tell(label, ratios[name].show(as_change) if name in ratios else "this kernel allows no fentry")
     table.tell("the three loops alone", ", ".join(estimate(times[f"alone {name}"]).show(as_ms) for name in loops))
     solitude.confess(table)
     return table
