@@ -11,7 +11,7 @@ from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.merge import merge_records
 from jobacct.collector.core.nesting import is_slurms, runs_inside
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.core.slurm.fields import SSTAT_DEFAULT, SSTAT_FIELDS
+from jobacct.collector.core.slurm.fields import DEVICE_FIELDS, SSTAT_DEFAULT, SSTAT_FIELDS
 from jobacct.collector.core.slurm.table import Field
 from jobacct.collector.core.units import parse_frequency
 from jobacct.collector.step.control_server import Answer
@@ -79,7 +79,7 @@ def _print_table(args: argparse.Namespace) -> None:
     fields = [*SSTAT_FIELDS, Field("Pids", 20, lambda record, _: ",".join(map(str, shown[id(record)].pids)))]
     if pid_format:  # spelt and sized as in sstat
         fields.append(Field("Nodelist", 20, lambda record, _: record.node))
-    print_table(args, records(), fields, SSTAT_DEFAULT)
+    print_table(args, records(), [*fields, *DEVICE_FIELDS], SSTAT_DEFAULT)
 
 
 def _watch(args: argparse.Namespace) -> None:

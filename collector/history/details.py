@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from types import NoneType
 from typing import Any, NamedTuple
 
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.record import Process
 from jobacct.collector.history.offspring import FOLD_COLUMNS, ROW_COLUMNS
-from jobacct.collector.history.series import Point
+from jobacct.collector.history.series import FIRST_COLUMNS, Point
 
 _TOO_LARGE = 2.0**64
 _NUMBER = (int, float, NoneType)
@@ -47,17 +48,21 @@ class Details:
             raise InputError("its details are malformed")
         rows = _checked(plain.get("rows"), ROW_COLUMNS)
         return cls(
-            [Point(*row) for row in _checked(plain.get("series"), Point._fields) if row[0] is not None],
+            [Point(*row) for row in _checked(plain.get("series"), Point._fields, FIRST_COLUMNS) if row[0] is not None],
             [Process(*row) for row in rows],
             [Fold(*row) for row in _checked(plain.get("folds"), FOLD_COLUMNS)],
         )
 
 
-def _checked(rows: Any, columns: Sequence[str]) -> list[list[Any]]:
-    """Rows cut to the columns that this version knows. Checking a column at a time is what keeps this quick."""
-    if not isinstance(rows, list) or not all(type(row) is list and len(row) >= len(columns) for row in rows):
+def _checked(rows: Any, columns: Sequence[str], fewest: int | None = None) -> list[list[Any]]:
+    """Rows cut to the columns that this version knows. Checking a column at a time is what keeps this quick.
+
+    A row of an earlier release may end after the `fewest` columns.
+    """
+    fewest = fewest or len(columns)
+    if not isinstance(rows, list) or not all(type(row) is list and len(row) >= fewest for row in rows):
         raise InputError("its details are malformed")
-    for name, values in zip(columns, zip(*rows, strict=False), strict=False):
+    for name, values in zip(columns, zip_longest(*rows), strict=False):
         types = _TYPES.get(name, _NUMBER)
         sound = set(map(type, values)) <= set(types)
         if sound and int in types:

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+from jobacct.collector.core.devices import gpu_sum
 from jobacct.collector.core.ending import wall_s
 from jobacct.collector.core.record import StepRecord
 
 MAX_POINTS = 512
+FIRST_COLUMNS = 13  # what every release has stored of a point
 
 
 class Point(NamedTuple):
@@ -24,10 +26,14 @@ class Point(NamedTuple):
     node_joules: float | None = None
     joules: float | None = None
     running: float | None = None
+    gpu_busy_s: float | None = None  # summed over the GPUs
+    gpu_memory_bytes: float | None = None  # likewise; the highest of the samples that the point stands for
+    sent_bytes: float | None = None
+    received_bytes: float | None = None
 
 
 class Series:
-    """Each point stands for `stride` samples. Counters lose nothing by that, and the memory peak keeps its maximum."""
+    """Each point stands for `stride` samples. Counters lose nothing by that, and memory keeps its maximum."""
 
     def __init__(self, points: list[Point] | None = None) -> None:
         self.points = points or []
@@ -40,7 +46,7 @@ class Series:
         if peak_bytes is not None:
             point = point._replace(peak_bytes=peak_bytes)
         elif self.points and self.points[-1].time_s == point.time_s:
-            self.points[-1] = point._replace(peak_bytes=_larger(self.points[-1].peak_bytes, point.memory_bytes))
+            self.points[-1] = _join(self.points[-1], point._replace(peak_bytes=point.memory_bytes))
             return
         while self.points and self.points[-1].time_s > point.time_s:  # an end that was learnt late is dated back
             point, self._room = _join(self.points.pop(), point), 0
@@ -71,11 +77,18 @@ def _point(record: StepRecord) -> Point:
         _rounded(energy.node_joules),
         _rounded(energy.joules),
         record.processes.running,
+        _rounded(gpu_sum(record.gpus, "busy_s")),
+        gpu_sum(record.gpus, "memory_bytes"),
+        record.network.sent_bytes,
+        record.network.received_bytes,
     )
 
 
 def _join(earlier: Point, later: Point) -> Point:
-    return later._replace(peak_bytes=_larger(earlier.peak_bytes, later.peak_bytes))
+    return later._replace(
+        peak_bytes=_larger(earlier.peak_bytes, later.peak_bytes),
+        gpu_memory_bytes=_larger(earlier.gpu_memory_bytes, later.gpu_memory_bytes),
+    )
 
 
 def _larger(one: float | None, other: float | None) -> float | None:

@@ -17,19 +17,36 @@ import h5py
 import numpy
 
 from jobacct.collector.core.slurm.wire import NO_VAL64
-from jobacct.collector.profiles.series import FIELDS
+from jobacct.collector.core.text import printable
+from jobacct.collector.profiles.series import FIELDS, GPU_FIELDS
+
+_LAST_FIELDS = dict.fromkeys(("Task", "Step", "GPU"), GPU_FIELDS)
 
 
 def _table(parent: Any, name: str, series: str) -> Any:
     fields = [(field, "<u8" if kind is int else "<f8") for field, kind in FIELDS[series].items()]
     columns = [("ElapsedTime", "<u8"), ("EpochTime", "<u8"), *fields, ("ElapsedSeconds", "<f8")]
+    columns += [(field, "<f8") for field in _LAST_FIELDS.get(series, ())]
     return parent.create_dataset(name, (0,), numpy.dtype(columns), maxshape=(None,), chunks=(64,))
 
 
 def _cells(row: dict[str, Any]) -> tuple[float, ...]:
     unknown = {int: NO_VAL64, float: float("nan")}
     values = (unknown[kind] if row[field] is None else row[field] for field, kind in FIELDS[row["Series"]].items())
-    return (int(row["ElapsedTime"]), int(row["EpochTime"]), *values, row["ElapsedTime"])
+    last = (unknown[float] if row.get(field) is None else row[field] for field in _LAST_FIELDS.get(row["Series"], ()))
+    return (int(row["ElapsedTime"]), int(row["EpochTime"]), *values, row["ElapsedTime"], *last)
+
+
+def _new_table(node: Any, row: dict[str, Any]) -> Any:
+    series = row["Series"]
+    if row["Task"] is not None:
+        return _table(node["Tasks"], str(row["Task"]), series)
+    if "Device" not in row:
+        return _table(node, series, series)
+    group = node.require_group(series)  # a table's name cannot hold a path
+    table = _table(group, str(len(group)), series)
+    table.attrs["Device"] = numpy.array([printable(row["Device"]).encode()])
+    return table
 
 
 def _whole_lines(lines: Iterable[bytes]) -> Iterator[Any]:
@@ -44,7 +61,7 @@ def _write(file: Any, items: Iterator[Any]) -> None:
     for name, value in attributes.items():
         node.attrs[name] = numpy.array([value.encode()]) if isinstance(value, str) else numpy.array([value], "<i4")
     tasks = node.create_group("Tasks")
-    tables: dict[str, Any] = {}
+    tables: dict[tuple[object, ...], Any] = {}
     file.flush()
     for row in items:
         if row is None:
@@ -52,10 +69,9 @@ def _write(file: Any, items: Iterator[Any]) -> None:
                 node.attrs.modify("Number of Tasks", [len(tasks)])
             file.flush()
             continue
-        parent, name = (node, row["Series"]) if row["Task"] is None else (tasks, str(row["Task"]))
-        if name not in tables:
-            tables[name] = _table(parent, name, row["Series"])
-        table = tables[name]
+        if (key := (row["Series"], row["Task"], row.get("Device"))) not in tables:
+            tables[key] = _new_table(node, row)
+        table = tables[key]
         table.resize((len(table) + 1,))
         table[-1:] = numpy.array([_cells(row)], table.dtype)
 

@@ -1,10 +1,15 @@
 """Turns cumulative step records into rows. Field names and units are those of Slurm's profiles, where it has them."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jobacct.collector.core.record import StepRecord, Usage
+from jobacct.collector.core.devices import filesystem_name, gpu_sum
+from jobacct.collector.core.record import Gpu, StepRecord, Usage
 
 Values = dict[str, float | None]
+_Owner = int | tuple[str, str | None] | None
+_PERCENTAGES = {"CPUTime": "CPUUtilization", "GPUTime": "GPUUtilization"}
 
 TASK_FIELDS = {
     "CPUFrequency": int,
@@ -22,7 +27,12 @@ FIELDS: dict[str, dict[str, type]] = {
     "Task": TASK_FIELDS,
     "Step": TASK_FIELDS | dict.fromkeys(_STALLS, float),
     "Energy": {"Power": int, "NodeJoules": float, "Joules": float, "Coverage": float},
+    "Network": {"InMB": float, "OutMB": float},
+    "Filesystem": {"ReadMB": float, "WriteMB": float},
+    "GPU": {"GPUPower": float, "GPUJoules": float},
 }
+# These follow all the other columns of the series "Task", "Step" and "GPU", where GPUs are metered.
+GPU_FIELDS = ("GPUMemMB", "GPUUtilization")
 
 
 class Row(NamedTuple):
@@ -31,15 +41,16 @@ class Row(NamedTuple):
     elapsed_s: float
     unix_s: float
     values: Values
+    device: str | None = None  # a mount point, or a GPU's UUID
 
 
 def _counters(usage: StepRecord | Usage) -> Values:
     """What is reported as its increase over each interval."""
-    read, written = usage.io.read_bytes, usage.io.write_bytes
     counters = {
         "CPUTime": usage.cpu.total_s,
-        "ReadMB": None if read is None else read / 2**20,
-        "WriteMB": None if written is None else written / 2**20,
+        "ReadMB": _mib(usage.io.read_bytes),
+        "WriteMB": _mib(usage.io.write_bytes),
+        "GPUTime": gpu_sum(usage.gpus, "busy_s"),
     }
     if isinstance(usage, StepRecord):
         stalled = usage.pressure
@@ -54,6 +65,38 @@ def _counters(usage: StepRecord | Usage) -> Values:
     return counters
 
 
+def _levels(usage: StepRecord | Usage) -> Values:
+    return {
+        "CPUFrequency": usage.cpu.frequency_khz,
+        "RSS": _kib(usage.memory.current_bytes),
+        "VMSize": _kib(usage.memory.virtual_bytes),
+        "Pages": usage.memory.major_faults,
+        "PeakRSS": _kib(usage.memory.interval_peak_bytes),
+    }
+
+
+def _device_counters(record: StepRecord) -> Iterator[tuple[tuple[str, str | None], Values]]:
+    """By series and device, for those that the step has or has used."""
+    if (network := record.network).sent_bytes or network.received_bytes:
+        yield ("Network", None), {"InMB": _mib(network.received_bytes), "OutMB": _mib(network.sent_bytes)}
+    mounts = defaultdict(list)
+    for one in record.io.filesystems or ():
+        mounts[filesystem_name(one)].append((one.read_bytes, one.write_bytes))
+    for name, same in mounts.items():
+        read, written = (None if None in sizes else sum(sizes) for sizes in zip(*same, strict=True))
+        yield ("Filesystem", name), {"ReadMB": _mib(read), "WriteMB": _mib(written)}
+    for gpu in record.gpus or ():
+        yield ("GPU", gpu.uuid), {"GPUTime": gpu.busy_s}
+
+
+def _gpu_values(gpus: Sequence[Gpu] | None, rises: Values) -> Values:
+    return {"GPUMemMB": _mib(gpu_sum(gpus, "memory_bytes")), "GPUUtilization": rises.get("GPUUtilization")}
+
+
+def _mib(count: int | None) -> float | None:
+    return None if count is None else count / 2**20
+
+
 def _kib(count: int | None) -> int | None:
     return None if count is None else count // 1024
 
@@ -62,15 +105,16 @@ class RowMaker:
     """Keeps one earlier reading of each task, and nothing that grows with time."""
 
     def __init__(self, first: StepRecord) -> None:
-        # By task (None: the step) and field: the last known value, and when it was read.
-        self._earlier: dict[int | None, dict[str, tuple[float, float]]] = {}
+        # By task (None: the step) or device, and by field: the last known value, and when it was read.
+        self._earlier: dict[_Owner, dict[str, tuple[float, float]]] = {}
         self._ended: set[int] = set()
         self._first_s = self._last_s = first.elapsed_s or 0.0
         # A step that was attached to did not begin at zero. If it came with no task, it has not yet been read either.
         self._from_zero = bool(first.tasks)
-        for task, usage in self._usages(first):
-            counters = _counters(usage).items()
-            self._earlier[task] = {name: (value, self._first_s) for name, value in counters if value is not None}
+        owners = ((task, _counters(usage)) for task, usage in self._usages(first))
+        for owner, counters in (*owners, *_device_counters(first)):
+            known = ((name, value) for name, value in counters.items() if value is not None)
+            self._earlier[owner] = {name: (value, self._first_s) for name, value in known}
 
     def _usages(self, record: StepRecord) -> list[tuple[int | None, StepRecord | Usage]]:
         return [(None, record), *((task.task_id, task) for task in record.tasks if task.task_id not in self._ended)]
@@ -80,29 +124,32 @@ class RowMaker:
         rows = []
         for task, usage in self._usages(record):
             series = "Step" if task is None else "Task"
-            values = self._values(task, usage, elapsed_s)
-            rows.append(Row(series, task, elapsed_s, unix_s, {name: values[name] for name in FIELDS[series]}))
+            found = _levels(usage) | self._rises(task, _counters(usage), elapsed_s)
+            values = {name: found.get(name) for name in FIELDS[series]}
+            values |= {} if record.gpus is None else _gpu_values(usage.gpus, found)
+            rows.append(Row(series, task, elapsed_s, unix_s, values))
             if task is not None and (usage.exit.code, usage.exit.signal) != (None, None):
                 self._ended.add(task)
         if (energy := record.energy).source:
             power = None if energy.node_watts is None else round(energy.node_watts)
             figures = (power, energy.node_joules, energy.joules, energy.coverage)
             rows.append(Row("Energy", None, elapsed_s, unix_s, dict(zip(FIELDS["Energy"], figures, strict=True))))
+        gpus = {gpu.uuid: gpu for gpu in record.gpus or ()}
+        for (series, device), counters in _device_counters(record):
+            values = self._rises((series, device), counters, elapsed_s)
+            if series == "GPU":
+                gpu = gpus[device or ""]
+                values = {"GPUPower": gpu.watts, "GPUJoules": gpu.joules} | _gpu_values([gpu], values)
+            if series != "Filesystem" or any(values.values()):
+                rows.append(Row(series, None, elapsed_s, unix_s, values, device))
         self._last_s, self._from_zero = elapsed_s, True
         return rows
 
-    def _values(self, task: int | None, usage: StepRecord | Usage, elapsed_s: float) -> Values:
-        values: Values = {
-            "CPUFrequency": usage.cpu.frequency_khz,
-            "CPUUtilization": None,
-            "RSS": _kib(usage.memory.current_bytes),
-            "VMSize": _kib(usage.memory.virtual_bytes),
-            "Pages": usage.memory.major_faults,
-            "PeakRSS": _kib(usage.memory.interval_peak_bytes),
-        }
-        since_s = self._first_s if task in self._earlier else self._last_s
-        earlier = self._earlier.setdefault(task, {})
-        for name, total in _counters(usage).items():
+    def _rises(self, owner: _Owner, counters: Values, elapsed_s: float) -> Values:
+        values: Values = {}
+        since_s = self._first_s if owner in self._earlier else self._last_s
+        earlier = self._earlier.setdefault(owner, {})
+        for name, total in counters.items():
             values[name] = None
             if total is not None and name not in earlier and not self._from_zero:
                 earlier[name] = (total, elapsed_s)
@@ -111,6 +158,6 @@ class RowMaker:
                 rise = max(total - before, 0.0)
                 values[name] = round(rise, 6)
                 earlier[name] = (before + rise, elapsed_s)
-                if name == "CPUTime" and elapsed_s > before_s:
-                    values["CPUUtilization"] = round(100 * rise / (elapsed_s - before_s), 2)
+                if name in _PERCENTAGES and elapsed_s > before_s:
+                    values[_PERCENTAGES[name]] = round(100 * rise / (elapsed_s - before_s), 2)
         return values

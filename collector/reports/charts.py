@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from jobacct.collector.core.devices import gpu_sum, gpus_text, used_gpus
 from jobacct.collector.core.ending import wall_s
+from jobacct.collector.core.energy_text import NODE, metered_text
 from jobacct.collector.core.memory_text import holders_text
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.core.text import format_bytes, format_seconds
 from jobacct.collector.history.details import Details, Fold
-from jobacct.collector.reports.curves import ENOUGH_POINTS, Segment, levels, power, rates, spread, unbroken
+from jobacct.collector.history.series import Point
+from jobacct.collector.reports.curves import ENOUGH_POINTS, Segment, busy_gpus, levels, power, rates, spread, unbroken
 from jobacct.collector.reports.lanes import Span
 from jobacct.collector.reports.ratios import cpus_text, end_is_unseen
 
@@ -160,7 +163,9 @@ def charts(record: StepRecord, details: Details, spans: list[Span], last_s: floa
     throttled = rates(series, "throttled_s") if record.cpu.throttled_s and not estimate else []
     cores = [("cores busy", "one", rate("cpu_s")), ("throttled", "two", throttled)]
     io = [("read", "one", rate("read_bytes")), ("written", "two", rate("write_bytes"))]
-    watts = [("node", "two", power(series, "node_joules")), ("this step's share", "one", power(series, "joules"))]
+    metered = metered_text(record.energy.scope, record.energy.source)
+    whole = "node" if metered == NODE else metered.removeprefix("the ")
+    watts = [(whole, "two", power(series, "node_joules")), ("this step's share", "one", power(series, "joules"))]
     gaps = (record.energy.coverage or 1) < 1
     gap_note = "The meter had gaps. An interval that it covered only in part reads low." if gaps else ""
     whole_tree = spans and record.processes.count == len(details.processes)
@@ -168,11 +173,31 @@ def charts(record: StepRecord, details: Details, spans: list[Span], last_s: floa
     found = [
         memory,
         _chart("CPU", "", last_s, cores, [(f"limit of {cpus_text(cpus or 0)}", cpus)], note),
+        *_gpu_charts(record, series, last_s),
         _chart("I/O", "B/s", last_s, io, note=note),
+        _network_chart(record, series, last_s),
         _chart("Power", "W", last_s, watts, note=gap_note)
         or _chart("Processes", "whole", last_s, [("alive", "one", alive)]),
     ]
     return [chart for chart in found if chart]
+
+
+def _gpu_charts(record: StepRecord, series: list[Point], last_s: float) -> list[Chart | None]:
+    if not record.gpus or not used_gpus(record):
+        return []
+    count, size = len(record.gpus), gpu_sum(record.gpus, "memory_total_bytes")
+    busy = [segment._replace(value=min(segment.value, count)) for segment in busy_gpus(series, "gpu_busy_s")]
+    held = [("in use, on all its GPUs" if count > 1 else "in use", "one", levels(series, "gpu_memory_bytes"))]
+    return [
+        _chart("GPU", "", last_s, [("GPUs busy", "one", busy)], [(f"total of {gpus_text(count)}", count)]),
+        _chart("GPU memory", "B", last_s, held, [(f"size of {format_bytes(size)}", size)]),
+    ]
+
+
+def _network_chart(record: StepRecord, series: list[Point], last_s: float) -> Chart | None:
+    traffic = [("received", "one", rates(series, "received_bytes")), ("sent", "two", rates(series, "sent_bytes"))]
+    is_used = record.network.sent_bytes or record.network.received_bytes
+    return _chart("Network", "B/s", last_s, traffic) if is_used else None
 
 
 def sampling_text(details: Details) -> str:

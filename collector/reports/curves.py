@@ -11,6 +11,7 @@ ENOUGH_POINTS = 5
 INSTANT_S = 1e-6  # records count microseconds, so there is no rate over less
 _BINS = 120
 _SHORTEST_SHARE = 0.25
+_SHORTEST_GPU_S = 3.0
 
 
 class Segment(NamedTuple):
@@ -42,6 +43,16 @@ def power(series: list[Point], name: str) -> list[Segment]:
     """Watts, from a count of joules. No node draws 0 W: where its count stands still, the meter had a gap."""
     gaps = {segment.end_s for segment in rates(series, "node_joules") if not segment.value}
     return [segment for segment in rates(series, name) if segment.end_s not in gaps]
+
+
+def busy_gpus(series: list[Point], name: str) -> list[Segment]:
+    """Samples can come faster than the GPUs are read, and would show all of a reading's work in one of them."""
+    kept = [Point()]
+    for point in series:
+        is_due = point.time_s - kept[-1].time_s >= _SHORTEST_GPU_S or point is series[-1]
+        if is_due and getattr(point, name) is not None:
+            kept.append(point)
+    return rates(kept[1:], name)
 
 
 def unbroken(segments: list[Segment]) -> list[list[Segment]]:

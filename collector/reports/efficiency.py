@@ -8,6 +8,7 @@ from jobacct.collector.core.text import format_bytes
 from jobacct.collector.history.jobs import Job
 from jobacct.collector.reports.curves import Segment
 from jobacct.collector.reports.finding import Finding
+from jobacct.collector.reports.gpu_advice import working_gpus
 from jobacct.collector.reports.need import NodeUse, listed, peak_is_reliable, together
 from jobacct.collector.reports.ratios import SHORTEST_S, cores_used, cpu_efficiency, cpus_text
 
@@ -51,7 +52,7 @@ def of_cpus(total: StepRecord, cores: list[Segment]) -> Iterator[Finding]:
         evidence = f"It kept {used:.2f} cores busy on average, and had asked for {cpus:g}: {cpu_excess(total)}."
         advice = "Ask for more, or start fewer threads: where the request is enforced, it will run slower."
         yield Finding("cpu_overuse", "warning", "Used more CPUs than it asked for", evidence, advice)
-    elif cpus > 1 and cpus - used >= 0.9 and used / cpus < 0.7:
+    elif cpus > 1 and cpus - used >= 0.9 and used / cpus < 0.7 and not working_gpus(total):
         evidence = f"It kept {used:.2f} of its {cpus_text(cpus)} busy on average."
         serial = sum(segment.end_s - segment.start_s for segment in cores if segment.value <= 1.1)
         if cores and (share := serial / cores[-1].end_s) >= 0.1:

@@ -6,6 +6,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from jobacct.collector.core.allocation import requested
+from jobacct.collector.core.devices import allocated_gpus, busy_share, gpu_peak_bytes, gpu_sum, gpus_text, is_unused
+from jobacct.collector.core.energy_text import NODE, metered_text
 from jobacct.collector.core.memory_text import beside_the_peak, holders_text, shared_text
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.text import clipped, exit_text, format_bytes, format_seconds
@@ -41,7 +43,7 @@ def facts(total: StepRecord) -> list[str]:
     ]
 
 
-def _energy_text(joules: float) -> str:
+def energy_text(joules: float) -> str:
     if joules >= 3.6e6:
         return f"{joules / 3.6e6:.2f} kWh"
     return f"{joules / 1e3:.1f} kJ" if joules >= 1e3 else f"{joules:.1f} J"
@@ -64,17 +66,42 @@ def headline(analysis: Analysis) -> Iterator[Headline]:
     yield Headline("CPU time", format_seconds(total.cpu.total_s), remark, share)
 
     yield from _memory(analysis)
+    yield from _gpus(analysis)
 
     if total.io.read_bytes is not None:
-        yield Headline("I/O read", format_bytes(total.io.read_bytes), f"{format_bytes(total.io.write_bytes)} written")
+        remark = f"{format_bytes(total.io.write_bytes)} written"
+        remark += "; lower bounds" * (total.quality.sources.get("io.read_bytes") == "sampled")
+        yield Headline("I/O read", format_bytes(total.io.read_bytes), remark)
+    if (network := total.network).sent_bytes or network.received_bytes:
+        yield Headline("Network in", format_bytes(network.received_bytes), f"{format_bytes(network.sent_bytes)} sent")
     if total.processes.count is not None:
         peak = total.processes.peak
         yield Headline("Processes", f"{total.processes.count:,}", f"at most {peak:,} at once" if peak else "")
     if (node_joules := total.energy.node_joules) is not None:
         joules, coverage = total.energy.joules, total.energy.coverage
-        remark = "the whole node's" if joules is None else f"its share of {_energy_text(node_joules)}"
+        metered = metered_text(total.energy.scope, total.energy.source)
+        remark = "the whole node's" if metered == NODE else f"all that was used by {metered}"
+        if joules is not None:
+            remark = f"its share of {energy_text(node_joules)}" + f" used by {metered}" * (metered != NODE)
         remark += f", in the {coverage:.1%} of the run that was metered" if coverage and coverage < 1 else ""
-        yield Headline("Energy", _energy_text(node_joules if joules is None else joules), remark)
+        yield Headline("Energy", energy_text(node_joules if joules is None else joules), remark)
+
+
+def _gpus(analysis: Analysis) -> Iterator[Headline]:
+    total, share = analysis.job.total, analysis.gpu_efficiency
+    if not (gpus := total.gpus):
+        return
+    busy, unused = busy_share(gpus, total), sum(map(is_unused, gpus))
+    remark = f"on {gpus_text(len(gpus))}" + ("" if busy is None else f", busy for {busy:.0%} of the run")
+    if share is not None:
+        remark = f"{share:.0%} efficiency, of {gpus_text(len(allocated_gpus(total)))}"
+        remark += f"; {unused:,} never used" * bool(unused)
+    yield Headline("GPU time", format_seconds(gpu_sum(gpus, "busy_s")), remark, share)
+    if peak := gpu_peak_bytes(gpus):
+        size = max(gpus, key=lambda gpu: gpu.memory_peak_bytes or 0).memory_total_bytes
+        remark = "the peak" + " on one GPU" * (len(gpus) > 1)
+        remark += f"; {peak / size:.0%} of {format_bytes(size)}" if size else ""
+        yield Headline("GPU memory", format_bytes(peak), remark, peak / size if size else None)
 
 
 def _memory(analysis: Analysis) -> Iterator[Headline]:
@@ -113,6 +140,7 @@ def maxima(step: StepRecord) -> Iterator[str]:
     for noun, show, readings in (
         ("CPU time", format_seconds, [task.cpu.total_s for task in step.tasks]),
         ("memory", format_bytes, [task.memory.peak_bytes for task in step.tasks]),
+        ("GPU time", format_seconds, [gpu_sum(task.gpus, "busy_s") for task in step.tasks]),
         ("read", format_bytes, [task.io.read_bytes for task in step.tasks]),
         ("written", format_bytes, [task.io.write_bytes for task in step.tasks]),
     ):
@@ -149,6 +177,7 @@ def quality(total: StepRecord) -> Iterator[tuple[str, str]]:
         yield "Energy", "not measured"
     else:
         covered = None if energy.coverage is None else f"{energy.coverage:.0%} of the run covered"
-        yield "Energy", "; ".join(filter(None, (energy.source, covered, energy.model))) or "measured"
+        metered = f"of {metered_text(energy.scope, energy.source)}"
+        yield "Energy", "; ".join(filter(None, (energy.source, metered, covered, energy.model)))
     for note in facts.notes[:_MOST_FINDINGS]:
         yield "Note", note

@@ -7,6 +7,7 @@ from jobacct.collector.core.joined import Gap
 from jobacct.collector.core.record import StepRecord, Usage
 from jobacct.collector.core.text import exit_text, format_bytes, format_seconds
 from jobacct.collector.reports.finding import Finding
+from jobacct.collector.reports.gpu_advice import working_gpus
 from jobacct.collector.reports.kills import out_of_memory
 from jobacct.collector.reports.need import kept_clear_of
 from jobacct.collector.reports.ratios import (
@@ -74,7 +75,7 @@ def _imbalance(record: StepRecord) -> Iterator[Finding]:
         ("cpu", "CPU time", cpu, format_seconds, 0.25, "The others wait for the busiest: spread the work evenly."),
         ("memory", "Memory", memory, format_bytes, 32 * _MIB, "A request for each rank must fit the largest."),
     ):
-        if len(readings) < 2:
+        if len(readings) < 2 or (kind == "cpu" and working_gpus(record)):
             continue
         (low, least), (high, most) = (pick(readings, key=lambda reading: reading[0]) for pick in (min, max))
         mean = sum(value for value, _ in readings) / len(readings)

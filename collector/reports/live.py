@@ -8,12 +8,17 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from jobacct.collector.core.devices import gpu_sum
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.text import format_bytes, format_seconds, printable
 
-_COLUMNS = ("Step", "State", "Time", "CPUs", "Memory", "Peak", "Limit", "Read/s", "Write/s", "Procs", "Command")
+_GPU, _NETWORK = ("GPUs", "GPU mem"), ("Recv/s", "Sent/s")
+_COLUMNS = (
+    *("Step", "State", "Time", "CPUs", "Memory", "Peak", "Limit", "Read/s", "Write/s"),
+    *(*_NETWORK, *_GPU, "Procs", "Command"),
+)
 _LEFT = ("Step", "State", "Command")
-_FIRST_TO_GO = ("Limit", "Read/s", "Write/s", "Procs")
+_FIRST_TO_GO = ("Limit", *_NETWORK, "Read/s", "Write/s", "Procs")
 
 
 def _rate(now: float | None, before: float | None, seconds: float) -> float | None:
@@ -30,13 +35,18 @@ def _row(record: StepRecord, before: StepRecord) -> list[str]:
         record.limits.mem_bytes,
         _rate(record.io.read_bytes, before.io.read_bytes, seconds),
         _rate(record.io.write_bytes, before.io.write_bytes, seconds),
+        _rate(record.network.received_bytes, before.network.received_bytes, seconds),
+        _rate(record.network.sent_bytes, before.network.sent_bytes, seconds),
     )
+    percent, held = (gpu_sum(record.gpus or None, key) for key in ("busy_percent", "memory_bytes"))
     return [
         f"{record.job}.{record.step}",
         record.state,
         format_seconds(record.elapsed_s),
         "-" if cpus is None else f"{cpus:.2f}",
         *("-" if size is None else format_bytes(size) for size in sizes),
+        "-" if percent is None else f"{percent / 100:.2f}/{len(record.gpus or ())}",
+        "-" if held is None else format_bytes(held),
         "-" if record.processes.running is None else str(record.processes.running),
         " ".join(record.command)[:200],
     ]
@@ -49,9 +59,12 @@ def _frame(records: list[StepRecord], earlier: dict[tuple[str, str], StepRecord]
     for cells in zip(_COLUMNS, *rows, strict=True):
         pad = str.ljust if cells[0] in _LEFT else str.rjust
         columns[cells[0]] = [pad(cell, max(map(len, cells))) for cell in cells]
+    has_traffic = any(record.network.sent_bytes or record.network.received_bytes for record in records)
+    for name in _GPU * (not any(record.gpus for record in records)) + _NETWORK * (not has_traffic):
+        del columns[name]
     for name in _FIRST_TO_GO:
         if sum(len(cells[0]) + 2 for key, cells in columns.items() if key != "Command") + len("Command") > width:
-            del columns[name]
+            columns.pop(name, None)
     header, *lines = ("  ".join(cells).rstrip() for cells in zip(*columns.values(), strict=True))
     body = "\n".join(lines) or "no step is running"
     return Text.assemble((header, "bold"), "\n", body, no_wrap=True, overflow="ellipsis")

@@ -10,7 +10,7 @@ from jobacct.collector.core.identity import job_label
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.text import printable
 from jobacct.collector.history.details import Details
-from jobacct.collector.reports import charts, figures
+from jobacct.collector.reports import charts, device_tables, figures
 from jobacct.collector.reports.analysis import Analysis
 from jobacct.collector.reports.cost import name_of
 from jobacct.collector.reports.lanes import spans
@@ -19,6 +19,7 @@ from jobacct.collector.reports.tree_text import bytes_cell, seconds_cell
 
 _COLOURS = 7
 _MOST_COMMANDS = 15
+_MOST_FILESYSTEMS = 12
 _MOST_STEPS = 200
 
 
@@ -58,6 +59,9 @@ def render_page(analysis: Analysis) -> str:
         total=job.total,
         label=job_label(job.total),
         steps=[step.record for step in job.steps.values()][:_MOST_STEPS],
+        gpus=device_tables.gpu_table(job.total),
+        squares=device_tables.gpu_squares(job.total),
+        filesystems=device_tables.filesystem_table(job.total, _MOST_FILESYSTEMS),
         panels=[_panel(record, details) for record, details in analysis.detailed],
         commands=commands.top(_MOST_COMMANDS),
         all_cpu_s=max(commands.cgroup_cpu_s or 0, commands.total.cpu_s or 0),

@@ -7,10 +7,12 @@ from jobacct.collector.core.identity import job_label
 from jobacct.collector.core.text import printable
 from jobacct.collector.reports import figures
 from jobacct.collector.reports.analysis import Analysis
+from jobacct.collector.reports.device_tables import DeviceTable, filesystem_table, gpu_table
 from jobacct.collector.reports.tree_text import bytes_cell, command_lines, seconds_cell
 
 _WIDTH = 100
 _MOST_STEPS = 30
+_MOST_FILESYSTEMS = 5
 _MARKS = {"problem": "!!", "warning": " !", "note": " -"}
 
 
@@ -35,6 +37,8 @@ def report_lines(analysis: Analysis) -> Iterator[str]:
     if story := figures.peak_story(total):
         yield from ("", *_wrapped(story, "", 2))
     yield from _steps(analysis)
+    for table in filter(None, (gpu_table(total), filesystem_table(total, _MOST_FILESYSTEMS))):
+        yield from _table(table)
     yield from ("", "Findings")
     for finding in figures.shown_findings(analysis):
         yield f" {_MARKS[finding.level]} {finding.title}"
@@ -51,6 +55,19 @@ def report_lines(analysis: Analysis) -> Iterator[str]:
     for label, text in figures.quality(total):
         if label != "Exact":
             yield from _wrapped(text, f"  {label}", 17)
+
+
+def _table(table: DeviceTable) -> Iterator[str]:
+    header = table.header
+    rows = [[title.upper() for title in (*header.names, *header.figures, table.share_title)]]
+    for row in table.rows:
+        rows.append([*map(printable, row.names), *row.figures, "-" if row.share is None else f"{row.share:.0%}"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pads = [str.ljust if at < len(header.names) else str.rjust for at in range(len(widths))]
+    yield ""
+    for cells in rows:
+        yield "".join(f"  {pad(cell, width)}" for pad, cell, width in zip(pads, cells, widths, strict=True))
+    yield from _wrapped(table.note, "", 2)
 
 
 def _steps(analysis: Analysis) -> Iterator[str]:

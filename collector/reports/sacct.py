@@ -9,14 +9,22 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import cast
 
+from jobacct.collector.core.devices import gpu_count
 from jobacct.collector.core.ending import end_of
 from jobacct.collector.core.identity import SLURMS_OWN_STEPS, job_label
 from jobacct.collector.core.record import LIVE_STATES, Exit, StepRecord
-from jobacct.collector.core.slurm.fields import JOB_ID, USAGE_FIELDS
-from jobacct.collector.core.slurm.formats import FormatOptions, format_count, format_duration, format_size
+from jobacct.collector.core.slurm.fields import DEVICE_FIELDS, JOB_ID, USAGE_FIELDS
+from jobacct.collector.core.slurm.formats import (
+    FormatOptions,
+    format_count,
+    format_duration,
+    format_percent,
+    format_size,
+)
 from jobacct.collector.core.slurm.table import Field
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.jobs import Job
+from jobacct.collector.reports.gpu_advice import gpu_efficiency, has_unmetered_step
 from jobacct.collector.reports.need import peak_is_reliable
 from jobacct.collector.reports.ratios import cpu_efficiency
 from jobacct.collector.reports.sacct_times import format_time
@@ -53,6 +61,7 @@ class AcctRow(StepRecord):
     scheduled: bool  # the job is Slurm's, so its cgroups and commands do not tell what it asked for
     uncut: StepRecord  # the record before its times were cut to a window
     lacking: bool = False  # a step or a node of it has no record, so its use cannot be held against its request
+    unmetered: bool = False  # a step of it had no GPU meter
 
 
 def row(job: Job, record: StepRecord, window: Selection | None = None) -> AcctRow:
@@ -64,6 +73,7 @@ def row(job: Job, record: StepRecord, window: Selection | None = None) -> AcctRo
     if job.gaps:  # one node's row of a step is whole, even so
         step = job.steps.get(record.step)
         line.lacking = not step or (record is step.record and bool(step.gap))
+    line.unmetered = bool(record.gpus) and not record.step and has_unmetered_step(job)
     if record.allocation:
         line.derived_exit = record.allocation.derived_exit
     elif not record.step:
@@ -116,6 +126,10 @@ def _memory_share(line: AcctRow) -> float | None:
     return peak / asked if peak is not None and asked and not line.lacking and peak_is_reliable(line) else None
 
 
+def _gpu_share(line: AcctRow) -> float | None:
+    return None if line.lacking or line.unmetered else gpu_efficiency(line.uncut)
+
+
 def passes_request(line: AcctRow, columns: Collection[str]) -> bool:
     """Whether one of these columns shows an efficiency over 100%."""
     shares = {"CPUEff": _cpu_share, "MemEff": _memory_share}
@@ -144,7 +158,8 @@ def _tres(key: str, record: StepRecord, options: FormatOptions) -> str:
     if line.allocation:
         text = getattr(line.allocation, key) or ""
         return re.sub(r"(?<==)([0-9]{1,20})M\b", lambda match: format_size(int(match[1]), options, "M"), text)
-    cells = {"cpu": cpu_count(line), "gres/gpu": line.request.gpus, "mem": _memory_request(line, options)}
+    gpus = gpu_count(line) if key == "allocated_tres" else line.request.gpus
+    cells = {"cpu": cpu_count(line), "gres/gpu": gpus, "mem": _memory_request(line, options)}
     return ",".join(f"{name}={value}" for name, value in (cells | {"node": node_count(line)}).items() if value)
 
 
@@ -166,10 +181,6 @@ def _exit(record: StepRecord, exit: Exit | None) -> str:
     return "" if exit is None or unknown else f"{exit.code or 0}:{exit.signal or 0}"
 
 
-def _percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.1%}"
-
-
 def _field(name: str, width: int, text: Callable[[AcctRow], str], own: bool = False) -> Field:
     return Field(name, width, lambda record, _: text(cast(AcctRow, record)), own=own)
 
@@ -178,11 +189,16 @@ def _job_only(name: str, width: int, text: Callable[[AcctRow], str]) -> Field:
     return _field(name, width, lambda record: "" if record.step else text(record))
 
 
+def _uncut(field: Field, record: StepRecord, options: FormatOptions) -> str:
+    """Usage is held against the whole run, and not against the part of it in a window."""
+    return field.text(cast(AcctRow, record).uncut, options)
+
+
 def _blank_for_jobs(field: Field) -> Field:
     """As in sacct, statistics over tasks belong to steps."""
     if not field.name.startswith(("Max", "Min", "Ave", "TRESUsage", "NTasks")):
         return field
-    return field._replace(text=lambda record, options: field.text(record, options) if record.step else "")
+    return field._replace(text=lambda record, options: _uncut(field, record, options) if record.step else "")
 
 
 FIELDS = (
@@ -220,13 +236,15 @@ FIELDS = (
     _field("Reason", 22, lambda r: r.reason or "None"),
     _field("SubmitLine", 20, lambda r: shlex.join(r.command)),
     *map(_blank_for_jobs, USAGE_FIELDS),
-    _field("CPUEff", 7, lambda r: _percent(_cpu_share(r)), own=True),
+    _field("CPUEff", 7, lambda r: format_percent(_cpu_share(r)), own=True),
     _field("KeptBy", 6, lambda r: format_count(r.keeper), own=True),
-    _field("MemEff", 7, lambda r: _percent(_memory_share(r)), own=True),
+    _field("MemEff", 7, lambda r: format_percent(_memory_share(r)), own=True),
     _field("Complete", 8, lambda r: "yes" if r.quality.complete else "no", own=True),
     _field("Tags", 30, lambda r: ",".join(f"{key}={value}" for key, value in r.tags.items()), own=True),
     _field("Notes", 40, lambda r: "; ".join(r.quality.notes), own=True),
     *(_field(name, width, lambda _: "") for width, names in _BLANK_COLUMNS.items() for name in names.split()),
+    *(field._replace(text=partial(_uncut, field)) for field in DEVICE_FIELDS),
+    _field("GPUEff", 7, lambda r: format_percent(_gpu_share(r)), own=True),
 )
 
 LONG = (

@@ -1,6 +1,6 @@
 """What to request next time: in sbatch's options for a Slurm job, and otherwise in those of `jobacct run`.
 
-Memory and CPUs are for one node: the one that needed most.
+Memory, CPUs and GPUs are for one node: the one that needed most.
 """
 
 import itertools
@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jobacct.collector.core.allocation import requested
+from jobacct.collector.core.devices import gpus_text
 from jobacct.collector.core.ending import end_of, start_of
 from jobacct.collector.core.identity import SLURMS_OWN_STEPS
 from jobacct.collector.core.nesting import is_slurms
@@ -17,6 +19,7 @@ from jobacct.collector.core.slurm.formats import format_duration
 from jobacct.collector.core.text import format_seconds
 from jobacct.collector.history.jobs import Job
 from jobacct.collector.reports.curves import Segment, quantile
+from jobacct.collector.reports.gpu_advice import advise_gpus, working_gpus
 from jobacct.collector.reports.memory_advice import INCOMPLETE, MemoryAdvice
 from jobacct.collector.reports.ratios import THROTTLED_SHARE, WAITING_SHARE, cores_used, cpus_text, share_of_run
 
@@ -48,8 +51,19 @@ def suggest(job: Job, cores: list[Segment], memory: MemoryAdvice) -> list[Sugges
             count_reason.replace("{early}", early),
         ),
         _time(job),
-        *(() if slurm else _cpu_time([part.record for part in job.parts])),
+        *(_gpus(job) if slurm else _cpu_time([part.record for part in job.parts])),
     ]
+
+
+def _gpus(job: Job) -> list[Suggestion]:
+    """--gpus counts over the whole job, and leaves it to Slurm how many each node gets."""
+    if not (advice := advise_gpus(job)):
+        return []
+    option, prefix = ("--gres", "gpu:") if max(job.total.request.nodes or 0, len(job.nodes)) > 1 else ("--gpus", "")
+    if advice.number is None:
+        return [Suggestion(option, None, advice.reason)]
+    reason = advice.reason + "; it is for each node" * bool(prefix and advice.number)
+    return [Suggestion(option, f"{prefix}{advice.number}", reason)]
 
 
 def _cpu_needs(job: Job, cores: list[Segment]) -> Iterator[tuple[str, float | None, str]]:
@@ -63,6 +77,10 @@ def _cpu_needs(job: Job, cores: list[Segment]) -> Iterator[tuple[str, float | No
     for record in (*job.nodes.values(), *steps):
         is_the_jobs = f"{cores_used(record) or 0:.2f}" == f"{cores_used(job.total) or 0:.2f}"
         yield record.node, *_cpus_used(record, cores, "it" if is_the_jobs else _subject(record, job))
+    for record in job.nodes.values():  # a mean hides that its GPUs may all want a CPU at once
+        if (gpus := working_gpus(record)) and cores_used(record) is not None:
+            cpus = min(gpus, requested(record).cpus or gpus)
+            yield record.node, cpus, f"{cpus_text(cpus)} to feed the {gpus_text(gpus)} that it kept at work on a node"
 
 
 def _subject(record: StepRecord, job: Job) -> str:

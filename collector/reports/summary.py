@@ -5,6 +5,18 @@ import signal
 
 from jobacct.collector.core.allocation import slurm_level
 from jobacct.collector.core.commands import command_name
+from jobacct.collector.core.devices import (
+    busy_share,
+    filesystem_name,
+    gpu_label,
+    gpu_models,
+    gpu_peak_bytes,
+    gpu_sum,
+    is_unused,
+    moved_bytes,
+    unused_text,
+)
+from jobacct.collector.core.energy_text import NODE, metered_text
 from jobacct.collector.core.memory_text import (
     beside_the_peak,
     holders_text,
@@ -12,10 +24,13 @@ from jobacct.collector.core.memory_text import (
     shared_text,
     shared_to_blame,
 )
-from jobacct.collector.core.record import Memory, Oom, OomProcess, StepRecord
+from jobacct.collector.core.record import Filesystem, Memory, Oom, OomProcess, StepRecord
 from jobacct.collector.core.text import UNKNOWN, clipped, exit_text, format_bytes, format_seconds, printable
 
 _COMMANDS_SHOWN = 5
+_FILESYSTEMS_SHOWN = 3
+_GPUS_NAMED = 8
+_NOTABLE_BYTES = 1 << 20  # every program reads its libraries from some file system
 
 
 def summary(record: StepRecord, attached: bool = False) -> str:
@@ -28,7 +43,10 @@ def summary(record: StepRecord, attached: bool = False) -> str:
         ("memory", _memory(record)),
         ("peak", _peak(record.memory)),
         ("besides", _besides(record.memory)),
+        *_gpus(record),
         ("i/o", _io(record)),
+        *_filesystems(record),
+        ("network", _network(record)),
         ("processes", _processes(record)),
         ("energy", _energy(record)),
         ("tasks", _tasks(record)),
@@ -94,14 +112,64 @@ def _besides(memory: Memory) -> str:
     return _join(*(f"{name} {'up to ' * (name == 'tmpfs files')}{format_bytes(size)}" for name, size in kinds))
 
 
+def _gpus(record: StepRecord) -> list[tuple[str, str]]:
+    if not (gpus := record.gpus):
+        return []
+    used = [gpu for gpu in gpus if not is_unused(gpu)]
+    if not used:
+        return [("gpu", f"{gpu_models(gpus)}: {unused_text(record)}")]
+    share, peak, joules = busy_share(used, record), gpu_peak_bytes(used), gpu_sum(used, "joules")
+    busy = f"busy {format_seconds(gpu_sum(used, 'busy_s'))}"
+    if share is not None:
+        shares = [busy_share([gpu], record) or 0 for gpu in used]
+        low, high = f"{min(shares):.0%}", f"{max(shares):.0%}"
+        busy += f" ({low if low == high else f'{low} to {high}'}{' each' * (len(used) > 1)})"
+    size = max(used, key=lambda gpu: gpu.memory_peak_bytes or 0).memory_total_bytes
+    memory = f"peak {format_bytes(peak)}" + f" of {format_bytes(size)}" * bool(size) + " on one" * (len(used) > 1)
+    figures = _join(busy, peak is not None and memory, joules is not None and f"{joules:,.1f} J")
+    unused = [gpu_label(gpu) for gpu in gpus if is_unused(gpu)]
+    names = _join(*unused[:_GPUS_NAMED], len(unused) > _GPUS_NAMED and "...")
+    idle = f"{len(unused)} {unused_text(record)}: GPU {names}"
+    return [("gpu", f"{gpu_models(gpus)}: {figures}"), ("", idle * bool(unused))]
+
+
 def _io(record: StepRecord) -> str:
     io = record.io
     text = f"read {format_bytes(io.read_bytes)}, wrote {format_bytes(io.write_bytes)}"
-    if record.quality.sources.get("io.write_bytes") == "sampled":
+    if _io_is_sampled(record) and _misses_processes(record):
         text = f"read at least {format_bytes(io.read_bytes)}, wrote at least {format_bytes(io.write_bytes)}"
     if io.block_read_bytes or io.block_write_bytes:
         text += f" (disk: read {format_bytes(io.block_read_bytes)}, wrote {format_bytes(io.block_write_bytes)})"
     return text
+
+
+def _io_is_sampled(record: StepRecord) -> bool:
+    return record.quality.sources.get("io.write_bytes") == "sampled"
+
+
+def _misses_processes(record: StepRecord) -> bool:
+    """Otherwise sampled I/O lacks only what calls such as splice moved, which few programs make."""
+    quality = record.quality
+    return quality.sources.get("processes.count", "sampled") == "sampled" or not quality.complete
+
+
+def _filesystems(record: StepRecord) -> list[tuple[str, str]]:
+    notable = [one for one in record.io.filesystems or () if moved_bytes(one) >= _NOTABLE_BYTES]
+    lines = list(map(_filesystem, notable[:_FILESYSTEMS_SHOWN]))
+    if rest := notable[_FILESYSTEMS_SHOWN:]:
+        lines.append(f"{len(rest)} more: {format_bytes(sum(map(moved_bytes, rest)))} in all")
+    return [("" if index else "files", line) for index, line in enumerate(lines)]
+
+
+def _filesystem(one: Filesystem) -> str:
+    kind = f" ({clipped(one.type, 20)})" if one.mount and one.type else ""
+    sizes = f"read {format_bytes(one.read_bytes)}, wrote {format_bytes(one.write_bytes)}"
+    return f"{clipped(filesystem_name(one), 60)}{kind}: {sizes}"
+
+
+def _network(record: StepRecord) -> str:
+    sent, received = record.network.sent_bytes, record.network.received_bytes
+    return f"sent {format_bytes(sent)}, received {format_bytes(received)}" if sent or received else ""
 
 
 def _processes(record: StepRecord) -> str:
@@ -117,7 +185,9 @@ def _energy(record: StepRecord) -> str:
     if energy.node_joules is None:
         return ""
     share = "" if energy.joules is None else f"{energy.joules:,.1f} J of "
-    return f"{share}the node's {energy.node_joules:,.1f} J ({energy.source})"
+    whole, metered = f"{energy.node_joules:,.1f} J", metered_text(energy.scope, energy.source)
+    whole = f"the node's {whole}" if metered == NODE else f"{whole} used by {metered}"
+    return f"{share}{whole} ({energy.source})"
 
 
 def _tasks(record: StepRecord) -> str:
@@ -181,6 +251,7 @@ def _quality(record: StepRecord) -> str:
     return _join(
         f"by {quality.tracker}",
         source and f"memory peak {source}",
+        _io_is_sampled(record) and not _misses_processes(record) and "i/o a lower bound",
         lost is not None and f"{f'{lost:,} events' if lost else 'no event'} lost",
         f"collector CPU {format_seconds(quality.collector_cpu_s)}",
     )

@@ -6,6 +6,7 @@ from itertools import count
 from typing import IO, Any
 
 from jobacct.collector.core.ending import start_of, wall_s
+from jobacct.collector.core.energy_text import NODE, metered_text
 from jobacct.collector.core.record import Process, StepRecord
 from jobacct.collector.core.text import printable
 from jobacct.collector.history.details import Details
@@ -19,7 +20,14 @@ _COUNTERS = (
     ("CPU", "cores", curves.rates, "cpu_s"),
     ("read", "bytes/s", curves.rates, "read_bytes"),
     ("written", "bytes/s", curves.rates, "write_bytes"),
-    ("node power", "watts", curves.power, "node_joules"),
+)
+_GPU_COUNTERS = (
+    ("GPU", "GPUs busy", curves.busy_gpus, "gpu_busy_s"),
+    ("GPU memory", "bytes", curves.levels, "gpu_memory_bytes"),
+)
+_NETWORK_COUNTERS = (
+    ("received", "bytes/s", curves.rates, "received_bytes"),
+    ("sent", "bytes/s", curves.rates, "sent_bytes"),
 )
 
 
@@ -53,7 +61,14 @@ class TraceWriter:
             for span in lane:
                 start = stamp(span.start_s)
                 yield {"ph": "X", **track, "ts": start, "dur": stamp(span.end_s) - start, **_described(span)}
-        for name, unit, curve, column in _COUNTERS:
+        metered = metered_text(record.energy.scope, record.energy.source)
+        power = "node power" if metered == NODE else printable(f"power of {metered}")
+        for name, unit, curve, column in (
+            *_COUNTERS,
+            (power, "watts", curves.power, "node_joules"),
+            *(_GPU_COUNTERS if record.gpus else ()),
+            *(_NETWORK_COUNTERS if record.network.sent_bytes or record.network.received_bytes else ()),
+        ):
             segments = curve(details.series, column)
             ending = [curves.Segment(last.end_s, last.end_s, 0) for last in segments[-1:]]
             for segment in segments + ending:

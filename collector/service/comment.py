@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+from jobacct.collector.core.devices import gpu_peak_bytes, gpu_sum
 from jobacct.collector.core.ending import end_of
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.identity import job_label
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def summary(total: StepRecord, nodes: int) -> str:
+    busy_s = gpu_sum(total.gpus or None, "busy_s")
     figures = {
         "nodes": nodes,
         "cpu_s": total.cpu.total_s and round(total.cpu.total_s, 2),
@@ -28,6 +30,9 @@ def summary(total: StepRecord, nodes: int) -> str:
         "read_bytes": total.io.read_bytes,
         "write_bytes": total.io.write_bytes,
         "joules": total.energy.joules and round(total.energy.joules),
+        "gpus": len(total.gpus or ()) or None,
+        "gpu_busy_s": busy_s and round(busy_s, 2),
+        "gpu_peak_bytes": gpu_peak_bytes(total.gpus),
         "complete": int(total.quality.complete),
     }
     return f"jobacct[{' '.join(f'{key}:{value}' for key, value in figures.items() if value is not None)}]"

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import get_args
@@ -12,16 +13,20 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from jobacct.cgroup import readers
 from jobacct.cgroup.group import Cgroup
+from jobacct.collector.core.energy_text import metered_text
 from jobacct.collector.core.figures import COUNTERS, FIGURES
 from jobacct.collector.core.record import LIVE_STATES, NodeState, StepRecord
 from jobacct.collector.core.text import printable
+from jobacct.collector.energy.meter import Reading
 from jobacct.collector.host.users import user_name
+from jobacct.collector.service import device_metrics
 from jobacct.collector.service.daemon import Service
 from jobacct.collector.service.discover import limits_of
 from jobacct.collector.service.slurm_step import NodeJob
 
 MOST_STEPS = 1024
 MOST_TASKS = 1024
+MOST_DEVICES = 4096
 _REFRESH_S = 4.0
 
 
@@ -47,7 +52,9 @@ _OF_STEPS = (
     ("cpu_stall", "pressure.cpu_some_s", "Time in which some process waited for a CPU"),
     ("memory_stall", "pressure.memory_some_s", "Time in which some process waited for memory"),
     ("io_stall", "pressure.io_some_s", "Time in which some process waited for I/O"),
-    ("energy", "energy.joules", "Share of the node's energy"),
+    ("energy", "energy.joules", "Share of the metered energy"),
+    ("network_sent", "network.sent_bytes", "Bytes sent by TCP and UDP"),
+    ("network_received", "network.received_bytes", "Bytes received by TCP and UDP"),
 )
 _COUNTS = {
     "messages": ("plugin_messages_total", "Messages from the SPANK plugin"),
@@ -82,7 +89,7 @@ class NodeMetrics:
     def collect(self) -> Iterator[Metric]:
         service, families = self._service, _Families()
         reading, add = service.meter.read(), families.adder("jobacct_node_")
-        add("power_watts", "The node's power", reading.watts)
+        add("power_watts", f"The power of {_metered(reading)}", reading.watts)
         add("energy_coverage_ratio", "Share of the service's time that the meter covered", reading.coverage)
         add = families.adder("jobacct_service_")
         add("steps", "Steps that are being followed", len(service.steps))
@@ -133,15 +140,48 @@ class JobMetrics:
         for (node, job_id), (job, records) in jobs.items():
             with contextlib.suppress(FileNotFoundError), contextlib.closing(Cgroup(job.folder)) as cgroup:
                 _add_job(families, {"node": node, "jobid": job_id}, job, records, cgroup)
+        omitted += _add_devices(families, list(shown.values()))
         families.adder("jobacct_service_")(
-            "omitted", "Steps and tasks left out of this scrape, to bound its size", omitted
+            "omitted", "Steps, tasks and devices left out of this scrape, to bound its size", omitted
         )
         reading = self._service.meter.read()
+        if reading.source:
+            add = families.adder("jobacct_node_", source=printable(reading.source), scope=_scope(reading) or "")
+            add("energy_meter_info", "The energy meter, and what it covers", 1)
         for use in ("steps", "other", "idle"):  # where one job runs, the first is its energy
             add = families.adder("jobacct_node_", use=use)
-            add("energy_joules_total", "The node's energy, by what used it", getattr(reading, f"{use}_joules"))
+            help = f"The energy of {_metered(reading)}, by what used it"
+            add("energy_joules_total", help, getattr(reading, f"{use}_joules"))
         yield from families.values()
         yield from self._node.collect()
+
+
+def _scope(reading: Reading) -> str | None:
+    return getattr(reading, "scope", None)
+
+
+def _metered(reading: Reading) -> str:
+    return metered_text(_scope(reading), reading.source)
+
+
+def _add_devices(families: _Families, records: list[StepRecord]) -> int:
+    """Jobs come before steps, so that jobstats' series are the last to be left out. Returns how many were."""
+    jobs = defaultdict(list)
+    for record in records:
+        jobs[record.node, record.job].append(record)
+    found = [
+        ({"node": node, "jobid": job}, series)
+        for (node, job), steps in jobs.items()
+        for series in device_metrics.of_job(steps)
+    ]
+    for record in records:
+        ids = {"node": record.node, "jobid": record.job, "step": record.step}
+        found += ((ids, series) for series in device_metrics.of_step(record))
+    for ids, series in found[:MOST_DEVICES]:
+        add = families.adder(series.prefix, **ids, **series.labels)
+        for value in series.values:
+            add(*value)
+    return len(found[MOST_DEVICES:])
 
 
 def _add_all(add: _Add, series: tuple[tuple[str, str, str], ...], source: object) -> None:
@@ -164,7 +204,7 @@ def _add_job(families: _Families, ids: dict[str, str], job: NodeJob, records: li
     add("cpus", "CPUs allocated", limits.cpus)
     add("memory_bytes", "Anonymous and shared memory", held)
     add("memory_limit_bytes", "Memory limit", limits.mem_bytes)
-    add("energy_joules_total", "Share of the node's energy", job.joules())
+    add("energy_joules_total", "Share of the metered energy", job.joules())
 
     # The names of jobstats' exporter. Its queries select step="" and task="", which also match absent labels.
     families.adder("cgroup_", **ids, uid=str(uid), username=user)("info", "The job's owner", 1)

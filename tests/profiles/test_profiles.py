@@ -12,8 +12,20 @@ import h5py
 import pytest
 
 from jobacct.collector.core.errors import InputError, JobacctError
-from jobacct.collector.core.record import Cpu, Energy, Exit, Io, Memory, Pressure, StepRecord, Usage
+from jobacct.collector.core.record import (
+    Cpu,
+    Energy,
+    Exit,
+    Filesystem,
+    Io,
+    Memory,
+    Network,
+    Pressure,
+    StepRecord,
+    Usage,
+)
 from jobacct.collector.profiles import open_profile, writer_process
+from tests.support.devices import gpu
 from tests.support.sensors import helpers
 from tests.support.slurm_oracle import installed
 from tests.support.steps import wait_until
@@ -44,6 +56,16 @@ def sample(seconds, node="n1"):
         tasks=[Usage(0, **figures(0.5)), Usage(1, **figures(0.25))],
         **figures(0.75, 2),
     )
+
+
+def with_devices(seconds, mount="/scratch"):
+    """Task 0 keeps one GPU 80% busy, and holds 2 GiB on it. The other GPU is idle, and so is "/" after its start."""
+    record = sample(seconds)
+    record.gpus = [gpu(0, 0.8 * seconds, 2), gpu(1)]
+    record.tasks[0].gpus, record.tasks[1].gpus = record.gpus[:1], []
+    record.io.filesystems = [Filesystem(mount, "nfs", 5 * MIB * seconds, 0), Filesystem("/", "ext4", MIB, 0)]
+    record.network = Network(MIB * seconds, 2 * MIB * seconds)
+    return record
 
 
 def write(path, *records):
@@ -138,18 +160,57 @@ def test_hdf5_has_slurms_layout(tmp_path):
 
 def test_slurms_sh5util_merges_and_extracts_it(tmp_path):
     (tmp_path / "root").mkdir()
-    write(tmp_path / "root/7_0_n1.h5", *map(sample, (0, 2, 6)))
+    write(tmp_path / "root/7_0_n1.h5", *map(with_devices, (0, 2, 6)))
     conf = tmp_path / "slurm.conf"
     conf.write_text(f"ClusterName=c\nSlurmctldHost=localhost\nPluginDir={installed()[0].parent}\n")
     common = ["sh5util", "-j", "7", "-p", tmp_path, "--user", "root"]
     for arguments in (
         ["-S", "-o", "job.h5"],
         ["-E", "-i", "job.h5", "-l", "Node:TimeSeries", "-s", "Tasks", "-o", "t.csv"],
+        *(
+            ["-E", "-i", "job.h5", "-l", "Node:TimeSeries", "-s", series, "-o", f"{series}.csv"]
+            for series in ("Network", "Filesystem")
+        ),
     ):
         subprocess.run([*common, *arguments], cwd=tmp_path, env=os.environ | {"SLURM_CONF": str(conf)}, check=True)
     with (tmp_path / "t.csv").open() as file:
         rows = [(row["Series"], float(row["CPUTime"]), row["RSS"]) for row in csv.DictReader(file)]
     assert rows == [("0", 1, "10240"), ("0", 2, "10240"), ("1", 0.5, "10240"), ("1", 1, "10240")]
+    for series, field, expected in ("Network", "InMB", [4, 8]), ("Filesystem", "ReadMB", [10, 20]):
+        with (tmp_path / f"{series}.csv").open() as file:
+            assert [float(row[field]) for row in csv.DictReader(file)] == expected
+
+
+def test_devices_have_rows_of_their_own_and_the_older_columns_keep_their_places(tmp_path):
+    with write(tmp_path / "p.csv", *map(with_devices, (0, 2, 6))).open() as file:
+        reader = csv.DictReader(file)
+        rows = [row for row in reader if row["ElapsedTime"] == "6.0"]
+    assert (reader.fieldnames.index("Coverage"), reader.fieldnames[26]) == (25, "GPUMemMB")
+    shown = ("Series", "Device", "GPUMemMB", "GPUUtilization", "ReadMB", "InMB", "OutMB")
+    assert [",".join(map(row.get, shown)) for row in rows] == [
+        "Step,,2048.0,80.0,24.0,,",
+        "Task,,2048.0,80.0,12.0,,",
+        "Task,,0.0,0.0,12.0,,",
+        "Energy,,,,,,",
+        "Network,,,,,8.0,4.0",
+        "Filesystem,/scratch,,,20.0,,",
+        "GPU,GPU-0,2048.0,80.0,,,",
+        "GPU,GPU-1,0.0,0.0,,,",
+    ]
+
+
+def test_a_mount_point_is_data_in_every_format(tmp_path):
+    records = [with_devices(seconds, "=a b,c\n\udcff") for seconds in (0, 2)]
+    assert ""","'=a b,c\\n\\xff"\n""" in write(tmp_path / "p.csv", *records).read_text()
+    assert json_rows(write(tmp_path / "p.jsonl", *records))[5]["Device"] == "=a b,c\n\udcff"
+    lines = write(tmp_path / "p.influx", *records).read_text().splitlines()
+    assert r"FilesystemReadMB,job=7,step=0,task=Filesystem,host=n1,device=\=a\ b\,c/n/xff value=10.0" in "".join(lines)
+    assert [line.split(",")[3] for line in lines if line.startswith(("ReadMB", "GPUMemMB"))] == ["task=0"] * 2 + [
+        "task=1"
+    ] * 2
+    with h5py.File(write(tmp_path / "p.h5", *records)) as file:
+        assert list(file["n1/Filesystem/0"].attrs["Device"]) == [rb"=a b,c\n\xff"]
+        assert (list(file["n1/GPU/0"]["GPUUtilization"]), list(file["n1/Tasks/0"]["GPUMemMB"])) == ([80], [2048])
 
 
 def test_memory_stays_flat(tmp_path):

@@ -10,8 +10,20 @@ from html import unescape
 
 import pytest
 
-from jobacct.collector.core.record import Cpu, Energy, Io, Limits, Memory, Oom, OomProcess, PeakProcess, Quality
+from jobacct.collector.core.record import (
+    Cpu,
+    Energy,
+    Filesystem,
+    Io,
+    Limits,
+    Memory,
+    Oom,
+    OomProcess,
+    PeakProcess,
+    Quality,
+)
 from jobacct.collector.core.text import printable
+from tests.support.devices import GIB, gpu, training
 from tests.support.history import HOSTILE, MIB, jobacct, process, running, step, store
 
 MARKUP = ["</b><script>", "</style><img>", '" onload="x', "{{ 7*7 }}&lt;", HOSTILE]
@@ -36,6 +48,10 @@ onload = () => {
       heights: [...e.querySelectorAll(".area")].map(path => path.getBBox().height),
       top: [...e.querySelectorAll(".y")].at(-1).textContent,
     }])),
+    tables: Object.fromEntries(["gpus", "filesystems"].map(id => [id, all(`#${id} tr`).map(
+      row => [...row.cells].map(cell => cell.textContent.trim()))])),
+    squares: all(".squares i").map(e => [e.title, e.className]),
+    gpus_height: page.querySelector("#gpus")?.offsetHeight,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
   });
 };
@@ -123,6 +139,39 @@ def test_the_peak_is_marked_on_an_uneven_series_and_scripts_stay_text(browse):
     assert all(name in page["charts"]["Memory"]["text"] for name in names)
     assert all(text in page["text"] for text in ("8 points, 100 ms to 4.00 s apart", "Mapped files", "came at 7.50 s"))
     assert page["overflow"] == 0
+
+
+def test_gpus_file_systems_and_the_network_are_drawn_and_their_names_stay_text(browse):
+    record, samples = training(gpus=[gpu(0, 90, 30, name=MARKUP[0]), gpu(1, 60, 30, name=HOSTILE), gpu(2)])
+    record.io.filesystems = [Filesystem(name, name, GIB, 0) for name in MARKUP]
+    record.energy.scope = "cpu+dram+gpu"
+    store(record, samples=samples)
+    page = browse(width=400)
+    assert_inert(page)
+    assert page["tables"]["gpus"][1:] == [
+        ["0", MARKUP[0], "1m 30s", "30.0 GiB", "80.0 GiB", "27.0 kJ", "90%"],
+        ["1", printable(HOSTILE), "1m 00s", "30.0 GiB", "80.0 GiB", "18.0 kJ", "60%"],
+        ["2", "NVIDIA H100", "never used", "0 B", "80.0 GiB", "0.0 J", "0%"],
+    ]
+    assert [row[:3] for row in page["tables"]["filesystems"][1:]] == [[printable(n)] * 2 + ["1.0 GiB"] for n in MARKUP]
+    drawn = {title: (chart["top"].strip(), chart["heights"]) for title, chart in page["charts"].items()}
+    assert (drawn["GPU"], drawn["GPU memory"]) == (("4", [37.5]), ("300 GiB", [20]))
+    assert drawn["Network"] == ("5 MiB/s", [80, 20])
+    assert "CPUs, memory and GPUs" in page["charts"]["Power"]["text"]
+    assert "node" not in page["charts"]["Power"]["text"]
+    assert page["overflow"] == 0
+
+
+@pytest.mark.full
+def test_a_thousand_gpus_fit_on_one_screen(browse):
+    for node in range(125):
+        gpus = [gpu(index, *(() if (node, index) == (77, 5) else (50 + index, 30))) for index in range(8)]
+        store(training(node_id=node, gpus=gpus)[0])
+    page = browse()
+    assert len(page["squares"]) == 1000
+    assert [tip for tip, style in page["squares"] if style == "unused"] == ["GPU 5 on n78: never used"]
+    assert (len(page["tables"]["gpus"]), page["tables"]["gpus"][-1][:2]) == (17, ["n78", "5"])
+    assert (page["gpus_height"] < 900, page["overflow"]) == (True, 0)
 
 
 @pytest.mark.kernel

@@ -1,13 +1,10 @@
 """The metrics, as Prometheus itself takes them."""
 
 import json
-import os
 import re
 import socket
 import subprocess
-import urllib.error
-import urllib.parse
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -15,8 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.certificates import TOKEN, make_certificate, write_secret
 from tests.support.history import jobacct
+from tests.support.prometheus import prometheus
 from tests.support.sensors import Powercap
-from tests.support.service import MockStep, ended_job, fetch
+from tests.support.service import MockStep, ended_job
 from tests.support.steps import near, wait_until
 from tests.support.workloads import MIB, workload
 
@@ -24,33 +22,6 @@ pytestmark = pytest.mark.kernel
 
 JOBSTATS = """cpu_total_seconds cpu_user_seconds cpu_system_seconds cpus memory_total_bytes memory_rss_bytes
     memory_shmem_bytes memory_used_bytes memory_cache_bytes memory_fail_count"""
-
-
-@contextmanager
-def prometheus(folder, port, **scrapes):
-    """`scrapes` has the options of each scrape job, by its name."""
-    where = {"static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
-    targets = [{"job_name": name, **where, **options} for name, options in (scrapes or {"jobacct": {}}).items()]
-    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": targets}
-    (folder / "prometheus.yml").write_text(json.dumps(config))
-    flags = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
-    direct = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
-    command = ["prometheus", *flags, "--web.listen-address=127.0.0.1:0"]
-    with psutil.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=direct) as server:
-        try:
-            (listening,) = wait_until(lambda: [c.laddr for c in server.net_connections() if c.status == "LISTEN"])
-
-            def query(expression):
-                url = f"http://127.0.0.1:{listening.port}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
-                try:
-                    return [float(row["value"][1]) for row in json.loads(fetch(url))["data"]["result"]]
-                except urllib.error.HTTPError as error:
-                    assert error.code == 503, error.read()  # still starting
-                    return []
-
-            yield query
-        finally:
-            server.kill()
 
 
 def has_memcg(step):
@@ -74,6 +45,8 @@ def test_promtool_is_content_and_prometheus_answers_the_dashboard(top, daemon, t
             dashboard = json.loads(jobacct("daemon", "--print=dashboard").out)
             for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
                 expression = target["expr"].replace("$jobid", "42").replace("$__rate_interval", "1m")
+                if re.search("_(gpu|filesystem|network)_", expression):  # test_device_metrics.py has these
+                    continue
                 if "jobacct_job_memory_bytes" in expression and not has_memcg(step):
                     assert query(expression) == []
                 else:

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from jobacct.collector.core.allocation import requested
+from jobacct.collector.core.devices import busy_share, filesystem_name, gpu_count, gpu_models, gpu_peak_bytes, gpu_sum
 from jobacct.collector.core.record import StepRecord, Usage
 from jobacct.collector.core.slurm import tres
 from jobacct.collector.core.slurm.formats import (
@@ -17,6 +18,7 @@ from jobacct.collector.core.slurm.formats import (
     format_duration,
     format_energy,
     format_frequency,
+    format_percent,
     format_size,
 )
 from jobacct.collector.core.slurm.table import Field
@@ -24,7 +26,9 @@ from jobacct.collector.core.slurm.tres import Direction
 
 _Format = Callable[[Any, FormatOptions], str]
 _STATISTICS = ("Ave", "Max", "MaxNode", "MaxTask", "Min", "MinNode", "MinTask", "Tot")
-_TRES_BY_NAME = sorted(tres.STANDARD_TRES, key=attrgetter("label"))
+_GPU_MEMORY, _GPU_USE = -1, -2  # each cluster gives these TRES ids of its own
+_GPU_TRES = (tres.Tres(_GPU_MEMORY, "gres", "gpumem"), tres.Tres(_GPU_USE, "gres", "gpuutil"))
+_TRES_BY_NAME = sorted((*tres.STANDARD_TRES, *_GPU_TRES), key=attrgetter("label"))
 
 
 def _plain(format_value: Callable[[Any], str]) -> _Format:
@@ -39,8 +43,23 @@ def _text(value: str | None, _: FormatOptions) -> str:
     return value or ""
 
 
+def _gpu_figure(step: StepRecord, task: Usage, tres_id: int, current: bool) -> int | None:
+    """Summed over the task's GPUs, as in Slurm. Its use is the mean over the run, where Slurm's is the highest poll."""
+    if tres_id == _GPU_MEMORY or current or not task.gpus:
+        key = "busy_percent" if tres_id == _GPU_USE else "memory_bytes" if current else "memory_peak_bytes"
+        value = gpu_sum(task.gpus, key)
+    else:
+        value = (share := busy_share(task.gpus, step)) and 100 * share * len(task.gpus)
+    return None if value is None else round(value)
+
+
 def _readings(step: StepRecord, tres_id: int, direction: Direction, current: bool) -> list[tuple[int, Usage]]:
-    found = ((tres.task_figure(task, tres_id, direction, current=current), task) for task in step.tasks)
+    if tres_id not in (_GPU_MEMORY, _GPU_USE):
+        found = ((tres.task_figure(task, tres_id, direction, current=current), task) for task in step.tasks)
+    elif step.gpus and direction == "input":
+        found = ((_gpu_figure(step, task, tres_id, current), task) for task in step.tasks)
+    else:
+        return []
     return [(value, task) for value, task in found if value is not None]
 
 
@@ -75,11 +94,9 @@ def _energy_statistic(direction: Direction, statistic: str, step: StepRecord, op
 
 
 def _tres_usage(direction: Direction, statistic: str, step: StepRecord, options: FormatOptions) -> str:
+    shows: dict[int, _Format] = {tres.CPU: _cpu, _GPU_USE: _plain(format_count)}
     cells = (
-        (
-            row.label,
-            _statistic(row.id, direction, statistic, _cpu if row.id == tres.CPU else format_size, step, options),
-        )
+        (row.label, _statistic(row.id, direction, statistic, shows.get(row.id, format_size), step, options))
         for row in _TRES_BY_NAME
     )
     return ",".join(f"{label}={cell}" for label, cell in cells if cell)
@@ -128,11 +145,22 @@ def _allocated_tres(step: StepRecord, options: FormatOptions) -> str:
     asked = requested(step)
     cells = {
         "cpu": math.ceil(asked.cpus or len(step.tasks) or 1),
-        "gres/gpu": step.request.gpus,
+        "gres/gpu": gpu_count(step),
         "mem": asked.mem_bytes and format_size(math.ceil(asked.mem_bytes / 2**20), options, "M"),
         "node": step.node.count(",") + 1,
     }
     return ",".join(f"{label}={cell}" for label, cell in cells.items() if cell)
+
+
+def _of_gpus(name: str, read: Callable[[StepRecord], Any], show: _Format, width: int = 10) -> Field:
+    return Field(name, width, lambda step, options: show(read(step), options) if step.gpus else "")
+
+
+def _by_filesystem(key: str, step: StepRecord, options: FormatOptions) -> str:
+    """As a list of TRES is written. A mount point may hold the list's own separators."""
+    escapes = {ord(char): f"\\x{ord(char):02x}" for char in ",="}
+    sizes = ((filesystem_name(one), getattr(one, key)) for one in step.io.filesystems or ())
+    return ",".join(f"{name.translate(escapes)}={format_size(size, options)}" for name, size in sizes if size)
 
 
 JOB_ID = Field("JobID", 12, lambda step, _: f"{step.job}.{step.step}" if step.step else step.job, "left")
@@ -163,6 +191,21 @@ _OWN_FIELDS = (
     _key("LostEvents", "quality.lost_events", _plain(format_count)),
 )
 _MORE_FIELDS = (*_JOB_FIELDS, *(field._replace(own=True) for field in _OWN_FIELDS))
+_DEVICE_FIELDS = (
+    Field("GPUs", 5, lambda step, _: "" if step.gpus is None else str(len(step.gpus))),
+    _of_gpus("GPUModel", lambda step: gpu_models(step.gpus or ()), _text, 24),
+    _of_gpus("GPUTime", lambda step: gpu_sum(step.gpus, "busy_s"), _plain(format_cpu_time)),
+    _of_gpus("GPUUtil", lambda step: busy_share(step.gpus, step), _plain(format_percent), 7),
+    _of_gpus("PeakGPUMem", lambda step: gpu_peak_bytes(step.gpus), format_size),
+    _of_gpus("GPUEnergy", lambda step: gpu_sum(step.gpus, "joules"), format_energy),
+    Field("FSRead", 30, partial(_by_filesystem, "read_bytes")),
+    Field("FSWrite", 30, partial(_by_filesystem, "write_bytes")),
+    _key("NetSent", "network.sent_bytes", format_size),
+    _key("NetReceived", "network.received_bytes", format_size),
+    _key("EnergyScope", "energy.scope", _text)._replace(width=12),
+)
+# These go last, so that the older columns of ALL keep their places.
+DEVICE_FIELDS = tuple(field._replace(own=True) for field in _DEVICE_FIELDS)
 
 # The two tools differ in one respect: sacct's disk columns start from MiB, and sstat's from bytes.
 USAGE_FIELDS = (*_slurm_fields(format_disk, 14), *_MORE_FIELDS)

@@ -77,3 +77,7 @@ def format_cpu_time(seconds: float | None) -> str:
 
 def format_count(count: int | None) -> str:
     return "" if count is None else str(count)
+
+
+def format_percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
