@@ -33,11 +33,16 @@ def busy_share(gpus: Sequence[Gpu] | None, record: StepRecord) -> float | None:
 
 
 def is_unused(gpu: Gpu) -> bool:
-    return gpu.busy_s == 0 and not gpu.memory_peak_bytes
+    return gpu.busy_s == 0 and gpu.memory_peak_bytes == 0
+
+
+def has_gpu_gap(record: StepRecord) -> bool:
+    """Whether its GPUs may have done more than it shows. Their meter tells of a gap only in a note under its key."""
+    return not record.quality.complete or any("gpus: " in note for note in record.quality.notes)
 
 
 def unused_text(record: StepRecord) -> str:
-    return "never used" if record.quality.complete else "not seen in use"
+    return "not seen in use" if has_gpu_gap(record) else "never used"
 
 
 def used_gpus(record: StepRecord) -> list[Gpu]:

@@ -6,7 +6,15 @@ from datetime import datetime
 from typing import NamedTuple
 
 from jobacct.collector.core.allocation import requested
-from jobacct.collector.core.devices import allocated_gpus, busy_share, gpu_peak_bytes, gpu_sum, gpus_text, is_unused
+from jobacct.collector.core.devices import (
+    allocated_gpus,
+    busy_share,
+    gpu_peak_bytes,
+    gpu_sum,
+    gpus_text,
+    is_unused,
+    unused_text,
+)
 from jobacct.collector.core.energy_text import NODE, metered_text
 from jobacct.collector.core.memory_text import beside_the_peak, holders_text, shared_text
 from jobacct.collector.core.record import StepRecord
@@ -95,7 +103,7 @@ def _gpus(analysis: Analysis) -> Iterator[Headline]:
     remark = f"on {gpus_text(len(gpus))}" + ("" if busy is None else f", busy for {busy:.0%} of the run")
     if share is not None:
         remark = f"{share:.0%} efficiency, of {gpus_text(len(allocated_gpus(total)))}"
-        remark += f"; {unused:,} never used" * bool(unused)
+    remark += f"; {unused:,} {unused_text(total)}" * bool(unused)
     yield Headline("GPU time", format_seconds(gpu_sum(gpus, "busy_s")), remark, share)
     if peak := gpu_peak_bytes(gpus):
         size = max(gpus, key=lambda gpu: gpu.memory_peak_bytes or 0).memory_total_bytes

@@ -12,6 +12,7 @@ from jobacct.collector.core.devices import (
     gpu_label,
     gpu_peak_bytes,
     gpus_text,
+    has_gpu_gap,
     is_unused,
     used_gpus,
 )
@@ -38,15 +39,15 @@ class GpuAdvice(NamedTuple):
 
 
 def working_gpus(record: StepRecord) -> int:
-    """How many its CPUs may well have been waiting for, as they may where the busy time is unknown."""
+    """How many its CPUs may well have been waiting for, as they may where the busy time is in doubt."""
     shares = (busy_share([gpu], record) for gpu in used_gpus(record))
-    return sum(share is None or share >= _WORKING for share in shares)
+    return sum(share is None or share >= _WORKING or has_gpu_gap(record) for share in shares)
 
 
 def gpu_efficiency(record: StepRecord) -> float | None:
     """Busy time over the time for which the GPUs were allocated. Unknown unless the meter saw all of both."""
     allocated = allocated_gpus(record)
-    is_whole = record.quality.complete and len(allocated) >= (record.request.gpus or 0)
+    is_whole = not has_gpu_gap(record) and len(allocated) >= (record.request.gpus or 0)
     return busy_share(allocated, record) if is_whole else None
 
 
@@ -63,7 +64,7 @@ def _doubt(job: Job) -> str | None:
         return INCOMPLETE
     if not job.whole and job.scheduled and set(job.steps) & set(SLURMS_OWN_STEPS):
         return "the job's other steps may have used its GPUs"
-    if not total.quality.complete or has_unmetered_step(job):
+    if has_gpu_gap(total) or has_unmetered_step(job):
         return "part of the run went unobserved"
     if not 0 < len(allocated_gpus(total)) >= (total.request.gpus or 0):
         return "the meter did not see all the GPUs that it was given"

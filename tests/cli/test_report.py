@@ -208,10 +208,10 @@ def anything(kind):
         return st.sampled_from([0, 1, -1, 5000, 2**63] + [1e-300, 0.5] * (kind is float))
     if kind is str:
         return st.sampled_from(["", "step", "{x}", HOSTILE])
-    if str(kind).startswith("list"):
-        return st.lists(anything(get_args(kind)[0]), max_size=2)
     if str(kind).endswith("| None"):
         return st.none() | anything(get_args(kind)[0])
+    if str(kind).startswith("list"):
+        return st.lists(anything(get_args(kind)[0]), max_size=2)
     return st.from_type(kind)
 
 

@@ -7,10 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from jobacct.collector.core.record import Energy, Filesystem, Io, Network, Processes
+from jobacct.collector.cli import stat
+from jobacct.collector.core.record import Energy, Filesystem, Io, Network, Processes, Quality
 from jobacct.collector.reports import live
 from jobacct.collector.reports.summary import summary
 from jobacct.collector.service import comment
+from jobacct.collector.step.control_server import Answer
 from tests.support.devices import GIB, START, gpu, gpu_step, training
 from tests.support.history import HOSTILE, MIB, details_of, jobacct, running, step, store, task
 
@@ -43,6 +45,8 @@ def test_the_summary_has_no_row_where_there_is_nothing_to_say():
     quiet = step(gpus=[], network=Network(0, 0), io=Io(filesystems=[Filesystem("/", "ext4", 4096, 0)]))
     assert rows(quiet) == rows(step())
     assert "gpu NVIDIA H100: never used" in rows(gpu_step("0", [gpu(0)]))
+    gap = Quality(notes=["gpus: 9.0 s of the step went unmetered: the driver hangs"])
+    assert "gpu NVIDIA H100: not seen in use" in rows(gpu_step("0", [gpu(0)], quality=gap))
     assert "gpu NVIDIA H100: busy unknown, peak 5.0 GiB of 80.0 GiB" in rows(gpu_step("0", [gpu(0, None, 5)]))
 
 
@@ -68,6 +72,7 @@ def test_sampled_io_is_marked_once(count, line, remark):
         ("rapl+nvml", "cpu+dram+gpu", "the CPUs, memory and GPUs"),
         ("nvml", "gpu", "the GPUs"),
         ("rapl:package", None, "part of the node"),
+        ("ipmi:PS1 Power", None, "the metered hardware"),
         ("ipmi,rapl", "node,cpu", "the metered parts of the nodes"),
     ],
 )
@@ -80,16 +85,17 @@ def test_a_meter_of_part_of_a_node_is_not_called_the_node(tmp_path, source, scop
     assert f'"power of {words}"' in (tmp_path / "trace.json").read_text()
 
 
-@pytest.mark.parametrize("scope", ["node", None])
-def test_a_meter_of_the_whole_node_is(scope):
-    assert "energy the node's 900.0 J (ipmi)" in rows(step(energy=Energy(900.0, source="ipmi", scope=scope)))
+@pytest.mark.parametrize(("source", "scope"), [("ipmi", "node"), ("pm_counters", None)])
+def test_a_meter_of_the_whole_node_is(source, scope):
+    assert f"energy the node's 900.0 J ({source})" in rows(step(energy=Energy(900.0, source=source, scope=scope)))
 
 
 def test_acct_has_columns_for_each_device():
     store(gpu_step("batch", [gpu(0), gpu(1)], network=Network(0, 0), io=Io(filesystems=[]), start=START - 0.001))
     store(training([gpu(0, 90, 30), gpu(1, 10, 2)])[0])
-    assert acct("GPUs,GPUModel,GPUTime,GPUUtil,GPUEff,PeakGPUMem,GPUEnergy,AllocTRES")[::2] == [
-        "2|2 x NVIDIA H100|00:01:40|50.0%|50.0%|30G|30K|gres/gpu=2,node=1",
+    assert acct("GPUs,GPUModel,GPUTime,GPUUtil,GPUEff,PeakGPUMem,GPUEnergy,AllocTRES") == [
+        "2|2 x NVIDIA H100|00:01:40|50.0%|50.0%|30G|30K|gres/gpu=2",
+        "2|2 x NVIDIA H100|00:00:00|0.0%|0.0%|0|0|gres/gpu=2,node=1",
         "2|2 x NVIDIA H100|00:01:40|50.0%|50.0%|30G|30K|gres/gpu=2",
     ]
     assert acct("FSRead,FSWrite,NetSent,NetReceived", "-X") == ["/scratch=800M,/=4K|/scratch=100M|100M|400M"]
@@ -122,9 +128,6 @@ def test_tres_usage_sums_each_task_s_gpus():
 
 
 def test_stat_and_its_live_view_show_the_latest_reading(monkeypatch):
-    from jobacct.collector.cli import stat
-    from jobacct.collector.step.control_server import Answer
-
     record = running(training([gpu(0, 90, 30, busy_percent=25, memory_bytes=GIB), gpu(1)])[0], 100.0)
     monkeypatch.setattr(stat, "ask_steps", lambda *_: [Answer(record, [])])
     cells = jobacct("stat", "-nP", "-o", "TRESUsageInTot,TRESUsageInMax,AllocTRES,GPUUtil,NetSent").out.split("|")

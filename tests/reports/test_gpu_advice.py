@@ -9,6 +9,7 @@ from tests.support.devices import START, gpu, gpu_step
 from tests.support.history import allocation, jobacct, listed, task
 
 GPU_FINDINGS = {"idle_gpus", "underused_gpus", "unallocated_gpus"}
+HUNG = "gpus: 95.0 s of the step went unmetered: the driver does not answer"
 
 
 def half_used():
@@ -63,6 +64,7 @@ def test_findings_and_advice_follow_each_gpu_s_use(reported, gpus, kinds, advise
     ("records", "efficiency"),
     [
         ([gpu_step("0", half_used(), quality=Quality(complete=False))], None),
+        ([gpu_step("batch", [gpu(0)]), gpu_step("0", [gpu(0, 1, 1)], quality=Quality(notes=[HUNG]))], None),
         ([gpu_step("0", half_used(), request=Request(nodes=1, gpus=8), container=Container())], None),
         ([gpu_step("0", half_used(), request=Request(nodes=2))], None),
         ([gpu_step("0", half_used(), state="LOST")], None),
@@ -72,7 +74,18 @@ def test_findings_and_advice_follow_each_gpu_s_use(reported, gpus, kinds, advise
         ([gpu_step("0", [gpu(0)], state="FAILED", exit=Exit(1))], 0),
         ([gpu_step("batch", [gpu(0)]), gpu_step("0", [gpu(0)], state="FAILED", exit=Exit(1))], 0),
     ],
-    ids=["gap", "unseen GPUs", "node missing", "lost", "unmetered step", "none seen", "short", "failed", "step failed"],
+    ids=[
+        "incomplete",
+        "hung",
+        "unseen GPUs",
+        "node missing",
+        "lost",
+        "unmetered step",
+        "none seen",
+        "short",
+        "failed",
+        "step failed",
+    ],
 )
 def test_a_run_that_cannot_tell_gives_no_finding_and_no_number(reported, records, efficiency):
     answer = reported(*records)
