@@ -82,4 +82,4 @@ def filesystem_name(filesystem: Filesystem) -> str:
 
 
 def moved_bytes(filesystem: Filesystem) -> int:
-    return (filesystem.read_bytes or 0) + (filesystem.write_bytes or 0)
+    return filesystem.read_bytes + filesystem.write_bytes

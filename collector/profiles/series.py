@@ -1,10 +1,11 @@
 """Turns cumulative step records into rows. Field names and units are those of Slurm's profiles, where it has them."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from jobacct.collector.core.devices import filesystem_name, gpu_sum
+from jobacct.collector.core.figures import sum_filesystems
 from jobacct.collector.core.record import Gpu, StepRecord, Usage
 
 Values = dict[str, float | None]
@@ -79,12 +80,9 @@ def _device_counters(record: StepRecord) -> Iterator[tuple[tuple[str, str | None
     """By series and device, for those that the step has or has used."""
     if (network := record.network).sent_bytes or network.received_bytes:
         yield ("Network", None), {"InMB": _mib(network.received_bytes), "OutMB": _mib(network.sent_bytes)}
-    mounts = defaultdict(list)
-    for one in record.io.filesystems or ():
-        mounts[filesystem_name(one)].append((one.read_bytes, one.write_bytes))
-    for name, same in mounts.items():
-        read, written = (None if None in sizes else sum(sizes) for sizes in zip(*same, strict=True))
-        yield ("Filesystem", name), {"ReadMB": _mib(read), "WriteMB": _mib(written)}
+    named = (replace(one, mount=filesystem_name(one), type=None) for one in record.io.filesystems or ())
+    for one in sum_filesystems(named):
+        yield ("Filesystem", one.mount), {"ReadMB": _mib(one.read_bytes), "WriteMB": _mib(one.write_bytes)}
     for gpu in record.gpus or ():
         yield ("GPU", gpu.uuid), {"GPUTime": gpu.busy_s}
 

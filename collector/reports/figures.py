@@ -57,6 +57,10 @@ def energy_text(joules: float) -> str:
     return f"{joules / 1e3:.1f} kJ" if joules >= 1e3 else f"{joules:.1f} J"
 
 
+def _bounds(total: StepRecord, key: str) -> str:
+    return "; lower bounds" * (total.quality.sources.get(key) == "sampled")
+
+
 def headline(analysis: Analysis) -> Iterator[Headline]:
     total = analysis.job.total
     limits, elapsed = requested(total), total.elapsed_s
@@ -77,11 +81,11 @@ def headline(analysis: Analysis) -> Iterator[Headline]:
     yield from _gpus(analysis)
 
     if total.io.read_bytes is not None:
-        remark = f"{format_bytes(total.io.write_bytes)} written"
-        remark += "; lower bounds" * (total.quality.sources.get("io.read_bytes") == "sampled")
+        remark = f"{format_bytes(total.io.write_bytes)} written{_bounds(total, 'io.read_bytes')}"
         yield Headline("I/O read", format_bytes(total.io.read_bytes), remark)
     if (network := total.network).sent_bytes or network.received_bytes:
-        yield Headline("Network in", format_bytes(network.received_bytes), f"{format_bytes(network.sent_bytes)} sent")
+        remark = f"{format_bytes(network.sent_bytes)} sent{_bounds(total, 'network.received_bytes')}"
+        yield Headline("Network in", format_bytes(network.received_bytes), remark)
     if total.processes.count is not None:
         peak = total.processes.peak
         yield Headline("Processes", f"{total.processes.count:,}", f"at most {peak:,} at once" if peak else "")

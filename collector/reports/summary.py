@@ -248,10 +248,12 @@ def _quality(record: StepRecord) -> str:
     quality = record.quality
     source = quality.sources.get("memory.peak_bytes")
     lost = quality.lost_events
+    bounded = ["i/o"] * (_io_is_sampled(record) and not _misses_processes(record))
+    bounded += ["network"] * bool(_network(record) and quality.sources.get("network.received_bytes") == "sampled")
     return _join(
         f"by {quality.tracker}",
         source and f"memory peak {source}",
-        _io_is_sampled(record) and not _misses_processes(record) and "i/o a lower bound",
+        bounded and f"{' and '.join(bounded)} a lower bound",
         lost is not None and f"{f'{lost:,} events' if lost else 'no event'} lost",
         f"collector CPU {format_seconds(quality.collector_cpu_s)}",
     )

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from jobacct.collector.core.devices import gpu_sum, moved_bytes
-from jobacct.collector.core.record import Filesystem, Gpu, StepRecord
+from jobacct.collector.core.devices import gpu_sum
+from jobacct.collector.core.figures import sum_filesystems
+from jobacct.collector.core.record import Gpu, StepRecord
 from jobacct.collector.core.text import clipped, printable
 
 _MOST_FILESYSTEMS = 16
@@ -41,16 +43,13 @@ def of_step(record: StepRecord) -> Iterator[DeviceSeries]:
         )
         values = [(name, help, gpu_sum(uses, key)) for name, help, key in figures]
         yield DeviceSeries("jobacct_step_gpu_", {"uuid": uuid}, values)
-    # Two can come to the same labels, which Prometheus refuses.
-    mounts: dict[tuple[str, str], list[Filesystem]] = defaultdict(list)
-    for one in sorted(record.io.filesystems or (), key=moved_bytes, reverse=True):
-        mounts[_label(one.mount), _label(one.type)].append(one)
-    for (mount, kind), same in list(mounts.items())[:_MOST_FILESYSTEMS]:
-        values = []
-        for verb, sizes in ("read", [one.read_bytes for one in same]), ("written", [one.write_bytes for one in same]):
-            size = None if None in sizes else sum(filter(None, sizes))
-            values.append((f"{verb}_bytes_total", f"Bytes {verb} in the file system's regular files", size))
-        yield DeviceSeries("jobacct_step_filesystem_", {"mount": mount, "fstype": kind}, values)
+    labelled = (replace(one, mount=_label(one.mount), type=_label(one.type)) for one in record.io.filesystems or ())
+    for one in sum_filesystems(labelled)[:_MOST_FILESYSTEMS]:  # two can come to the same labels
+        values = [
+            ("read_bytes_total", "Bytes read from the file system's regular files", one.read_bytes),
+            ("written_bytes_total", "Bytes written to the file system's regular files", one.write_bytes),
+        ]
+        yield DeviceSeries("jobacct_step_filesystem_", {"mount": one.mount or "", "fstype": one.type or ""}, values)
 
 
 def of_job(records: Sequence[StepRecord]) -> Iterator[DeviceSeries]:

@@ -65,6 +65,12 @@ def test_sampled_io_is_marked_once(count, line, remark):
     assert "0 B written; lower bounds" in jobacct("report", "1").out
 
 
+def test_sampled_traffic_is_marked():
+    record = step(network=Network(MIB, 0), quality=Quality(sources={"network.received_bytes": "sampled"}))
+    assert "network a lower bound" in summary(store(record))
+    assert "1.0 MiB sent; lower bounds" in jobacct("report", "1").out
+
+
 @pytest.mark.parametrize(
     ("source", "scope", "words"),
     [

@@ -82,14 +82,14 @@ def test_a_scrape_without_the_token_gets_no_device():
 def test_any_name_makes_a_label_that_promtool_takes():
     record, _ = training([gpu(0, 50, 30, name=HOSTILE + "\\")])
     alike = [Filesystem(f"/{'x' * 300}/{n}", "nfs", 1, 1) for n in range(2)]
-    record.io.filesystems = [Filesystem(HOSTILE, "fuse", 5, None), Filesystem(None, None, 3, 3), *alike]
+    record.io.filesystems = [Filesystem(HOSTILE, "fuse", 5, 0), Filesystem(None, None, 3, 3), *alike]
     text = page([record])
     assert values(text, "jobacct_step_filesystem_read_bytes_total", "mount", "fstype") == {
         (printable(HOSTILE), "fuse"): 5,
         ("", ""): 3,
         (f"/{'x' * 196}...", "nfs"): 2,
     }
-    assert len(values(text, "jobacct_step_filesystem_written_bytes_total", "mount")) == 2
+    assert sorted(values(text, "jobacct_step_filesystem_written_bytes_total", "mount").values()) == [0, 2, 3]
     ours = "".join(line for line in text.splitlines(True) if "nvidia_gpu_" not in line)
     checked = subprocess.run(["promtool", "check", "metrics"], input=ours, capture_output=True, text=True)
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")
