@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from jobacct.collector.core.devices import gpu_sum, gpus_text, used_gpus
+from jobacct.collector.core.devices import gpu_sum, gpus_text, has_gpu_gap, used_gpus
 from jobacct.collector.core.ending import wall_s
 from jobacct.collector.core.energy_text import NODE, metered_text
 from jobacct.collector.core.memory_text import holders_text
@@ -188,8 +188,9 @@ def _gpu_charts(record: StepRecord, series: list[Point], last_s: float) -> list[
     count, size = len(record.gpus), gpu_sum(record.gpus, "memory_total_bytes")
     busy = [segment._replace(value=min(segment.value, count)) for segment in busy_gpus(series, "gpu_busy_s")]
     held = [("in use, on all its GPUs" if count > 1 else "in use", "one", levels(series, "gpu_memory_bytes"))]
+    note = "Part of the run went unobserved, and reads low." * has_gpu_gap(record)
     return [
-        _chart("GPU", "", last_s, [("GPUs busy", "one", busy)], [(f"total of {gpus_text(count)}", count)]),
+        _chart("GPU", "", last_s, [("GPUs busy", "one", busy)], [(f"total of {gpus_text(count)}", count)], note),
         _chart("GPU memory", "B", last_s, held, [(f"size of {format_bytes(size)}", size)]),
     ]
 

@@ -12,6 +12,7 @@ from jobacct.collector.core.devices import (
     gpu_peak_bytes,
     gpu_sum,
     gpus_text,
+    has_gpu_gap,
     is_unused,
     unused_text,
 )
@@ -104,7 +105,8 @@ def _gpus(analysis: Analysis) -> Iterator[Headline]:
     if not (gpus := total.gpus):
         return
     busy, unused = busy_share(gpus, total), sum(map(is_unused, gpus))
-    remark = f"on {gpus_text(len(gpus))}" + ("" if busy is None else f", busy for {busy:.0%} of the run")
+    remark = f"on {gpus_text(len(gpus))}"
+    remark += "" if busy is None else f", busy for {'at least ' * has_gpu_gap(total)}{busy:.0%} of the run"
     if share is not None:
         remark = f"{share:.0%} efficiency, of {gpus_text(len(allocated_gpus(total)))}"
     remark += f"; {unused:,} {unused_text(total)}" * bool(unused)
@@ -186,7 +188,7 @@ def quality(total: StepRecord) -> Iterator[tuple[str, str]]:
     yield "Collector CPU", format_seconds(facts.collector_cpu_s)
     energy = total.energy
     if energy.node_joules is None:
-        yield "Energy", "not measured"
+        yield "Energy", "not measured" + ", except on its GPUs" * ("gpus.joules" in facts.sources)
     else:
         covered = None if energy.coverage is None else f"{energy.coverage:.0%} of the run covered"
         metered = f"of {metered_text(energy.scope, energy.source)}"

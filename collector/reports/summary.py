@@ -12,6 +12,7 @@ from jobacct.collector.core.devices import (
     gpu_models,
     gpu_peak_bytes,
     gpu_sum,
+    has_gpu_gap,
     is_unused,
     moved_bytes,
     unused_text,
@@ -119,7 +120,7 @@ def _gpus(record: StepRecord) -> list[tuple[str, str]]:
     if not used:
         return [("gpu", f"{gpu_models(gpus)}: {unused_text(record)}")]
     share, peak, joules = busy_share(used, record), gpu_peak_bytes(used), gpu_sum(used, "joules")
-    busy = f"busy {format_seconds(gpu_sum(used, 'busy_s'))}"
+    busy = f"busy {'at least ' * (share is not None and has_gpu_gap(record))}{format_seconds(gpu_sum(used, 'busy_s'))}"
     if share is not None:
         shares = [busy_share([gpu], record) or 0 for gpu in used]
         low, high = f"{min(shares):.0%}", f"{max(shares):.0%}"

@@ -47,6 +47,7 @@ def test_the_summary_has_no_row_where_there_is_nothing_to_say():
     assert "gpu NVIDIA H100: never used" in rows(gpu_step("0", [gpu(0)]))
     gap = Quality(notes=["gpus: 9.0 s of the step went unmetered: the driver hangs"])
     assert "gpu NVIDIA H100: not seen in use" in rows(gpu_step("0", [gpu(0)], quality=gap))
+    assert "H100: busy at least 50.00 s (50%)" in summary(gpu_step("0", [gpu(0, 50, 1)], quality=gap))
     assert "gpu NVIDIA H100: busy unknown, peak 5.0 GiB of 80.0 GiB" in rows(gpu_step("0", [gpu(0, None, 5)]))
 
 
