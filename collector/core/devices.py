@@ -1,11 +1,10 @@
-"""A record's GPUs and file systems: their totals and their names, for every view alike."""
+"""A record's GPUs and file systems: their totals and their names, for every view alike. Every launch loads it."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from jobacct.collector.core.ending import is_provisional
-from jobacct.collector.core.record import Filesystem, Gpu, StepRecord
+from jobacct.collector.core.record import LIVE_STATES, Filesystem, Gpu, StepRecord
 from jobacct.collector.core.text import clipped
 
 _LONGEST_NAME = 60
@@ -26,7 +25,8 @@ def gpu_peak_bytes(gpus: Sequence[Gpu] | None) -> int | None:
 
 def busy_share(gpus: Sequence[Gpu] | None, record: StepRecord) -> float | None:
     """The mean share of the run in which they were busy. Steps that overlap on one cannot take it past the whole."""
-    elapsed_s = 0 if record.state == "LOST" or is_provisional(record) else record.elapsed_s or 0
+    is_timed = record.state in LIVE_STATES or (record.state != "LOST" and record.end_unix_s is not None)
+    elapsed_s = (record.elapsed_s or 0) * is_timed
     if not gpus or elapsed_s < _SHORTEST_S or gpu_sum(gpus, "busy_s") is None:
         return None
     return sum(min(max(gpu.busy_s or 0, 0) / elapsed_s, 1) for gpu in gpus) / len(gpus)
