@@ -21,13 +21,13 @@ class PowerSpan(NamedTuple):
     first_watts: float
     last_watts: float
 
-    def since(self, time: float) -> tuple[float, float]:
+    def within(self, since: float, until: float | None = None) -> tuple[float, float]:
         """Seconds and joules, by trapezoid."""
-        start = max(time, self.start)
-        if start >= self.end:
+        start, end = max(since, self.start), self.end if until is None else min(until, self.end)
+        if start >= end:
             return 0.0, 0.0
         slope = (self.last_watts - self.first_watts) / (self.end - self.start)
-        return self.end - start, (self.end - start) * (self.last_watts - slope * (self.end - start) / 2)
+        return end - start, (end - start) * (self.first_watts + slope * ((start + end) / 2 - self.start))
 
 
 class CpuTimes(NamedTuple):
@@ -56,6 +56,7 @@ class Share:
     pool_j: float = 0.0  # the energy that was shared by CPU time,
     pool_cpu_s: float = 0.0  # and the CPU time that it was shared by
     problem: str | None = None  # the cause of the latest gap
+    until: float | None = None  # its end, while it waits for the first reading
 
     def coverage(self) -> float:
         return round(min(self.covered_s / self.seen_s, 1.0), 4) if self.seen_s else 0.0
@@ -66,11 +67,13 @@ class Attribution:
     source: str
     time: float  # everything before this is shared out
     idle_watts: float | None = None
+    scope: str | None = None
     busy_s: float = 0.0
     shares: dict[str, Share] = field(default_factory=dict)
-    opening: bool = True  # no answer, good or bad, has come yet
+    opening: bool = True  # neither a power nor a failure is known yet
     watts: float | None = None  # None while the sensor fails
     counters: dict[str, list[int]] = field(default_factory=dict)  # microjoules, and where they wrap (0: unknown)
+    counted_at: float = 0.0
     window: list[float] = field(default_factory=lambda: [0.0, 0.0])  # seconds and joules towards the next `watts`
     query_s: float = 0.0
     problem: str | None = None
@@ -118,8 +121,10 @@ class Attribution:
         self.watts, self.problem, self.opening = watts, None, False
 
     def add_counters(self, now: float, counters: Mapping[str, Sequence[int | None]], cpu: CpuTimes) -> None:
-        earlier, seconds = self.counters, now - self.time
+        earlier, seconds, self.counted_at = self.counters, now - self.counted_at, now
         self.counters = {key: [value or 0, top or 0] for key, (value, top) in counters.items()}
+        if self.opening and self.shares and not earlier and now - self.time <= self._reach(_BRIDGE_S):
+            return  # the power between this reading and the next will stand for the start-up
         span, self.problem = None, self._why_unknown(earlier, seconds)
         if not self.problem and seconds > 0:
             rises = ((value - earlier[key][0], top) for key, (value, top) in self.counters.items())
@@ -165,7 +170,7 @@ class Attribution:
             return
         used = {}
         for key, share in self.shares.items():
-            share.seen_s += max(now - max(share.since, self.time), 0)
+            share.seen_s += max(min(now, share.until or now) - max(share.since, self.time), 0)
             if key in cpu.by_share:
                 used[key] = max(cpu.by_share[key] - share.cpu_s, 0)
                 share.cpu_s += used[key]
@@ -178,7 +183,7 @@ class Attribution:
         self.time, self.busy_s, self.prepaid_cpu_s = now, cpu.busy_s, 0.0
 
     def _divide(self, span: PowerSpan, seconds: float, busy_s: float, cpus: int, used: Mapping[str, float]) -> None:
-        covered_s, joules = span.since(span.start)
+        covered_s, joules = span.within(span.start)
         self.total_j += joules
         outermost = self._outermost(used)
         steps_cpu_s = sum(used[key] for key in outermost) + self.prepaid_cpu_s
@@ -193,7 +198,7 @@ class Attribution:
         self.prepaid_j = owed_j - steps_j
         other_j = min(max(min(busy_s, pool_cpu_s) - steps_cpu_s, 0) * price, joules - steps_j)
         for key, share in self.shares.items():
-            own_s, own_j = span.since(share.since)
+            own_s, own_j = span.within(share.since, share.until)
             part = own_j / joules if joules else 0.0
             share.covered_s += own_s
             share.previous_j, share.node_j = share.node_j, share.node_j + own_j

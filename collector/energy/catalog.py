@@ -1,17 +1,20 @@
 """The sources by name, and which of them a host gets."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError, UnavailableError
+from jobacct.collector.energy.hwmon import Hwmon
+from jobacct.collector.energy.scope import NODE
 from jobacct.collector.energy.source import DeniedError, NoSensorError, Source
-from jobacct.collector.energy.sysfs_sources import Hwmon, PmCounters, Rapl
+from jobacct.collector.energy.sysfs_sources import PmCounters, Rapl
 from jobacct.collector.host.folders import sysfs
 
-BUILT_IN = ("pm_counters", "rapl", "hwmon", "ipmi")
-# Reading these takes microseconds and cannot hang. An ACPI meter is often a BMC in disguise.
+BUILT_IN = ("pm_counters", "hwmon", "ipmi", "rapl")
+# Reading these takes microseconds and cannot hang.
 _QUICK: dict[str, Callable[[Settings], Source]] = {"pm_counters": PmCounters, "rapl": Rapl}
 
 
@@ -19,6 +22,9 @@ class Choice(NamedTuple):
     name: str
     quick: Source | None  # None: it is read in a process of its own
     identity: str  # collectors with the same one share a sampler
+    partial: bool = False  # known, before any reading, not to be a meter of the whole node
+    described: bool = False  # the site has said which sensors it wants
+    stands_by: bool = False  # it is sampled in case another gives no reading
 
 
 def site_sources() -> dict[str, Any]:
@@ -60,38 +66,44 @@ def bmc_password(settings: Settings) -> bytes:
 def probe(name: str, settings: Settings) -> Choice:
     """Raises NoSensorError if the source cannot work here. Waits for no sensor."""
     if name in _QUICK:
-        return Choice(name, _QUICK[name](settings), repr((sysfs(), settings.rapl_zones)))
+        return Choice(name, _QUICK[name](settings), repr((sysfs(), settings.rapl_zones)), name == "rapl")
     if name == "hwmon":
-        Hwmon(settings)
-        return Choice(name, None, repr((sysfs(), settings.hwmon_sensors)))
+        sensors = settings.hwmon_sensors
+        return Choice(name, None, repr((sysfs(), sensors)), Hwmon(settings).scope != NODE, bool(sensors))
     if name == "ipmi":
         _require_bmc(settings)
         bmc = (settings.ipmi_host, settings.ipmi_port) if settings.ipmi_host else settings.ipmi_device
-        return Choice(name, None, repr((bmc, settings.ipmi_sensors)))
+        return Choice(name, None, repr((bmc, settings.ipmi_sensors)), described=bool(settings.ipmi_sensors))
     if name not in (sites := site_sources()):
         known = ", ".join(("auto", "none", *BUILT_IN, *sorted(sites)))
         raise InputError(f"{settings.origins.get('energy', 'energy')}: {name!r} is not a source; use one of {known}")
     return Choice(name, None, "")
 
 
-def choose(settings: Settings) -> Choice | None:
+def choices(settings: Settings) -> list[Choice]:
+    """The source to use, if there is one, and then one to stand by, if the first may prove to give no reading."""
     if settings.energy == "none":
-        return None
+        return []
     if settings.energy != "auto":
         try:
-            return probe(settings.energy, settings)
+            return [probe(settings.energy, settings)]
         except NoSensorError as error:
             # A site's file names the source for root's collectors, and must not stop users from running theirs.
             if isinstance(error, DeniedError) and os.geteuid() and settings.origins.get("energy") != "--energy":
-                return None
+                return []
             raise UnavailableError(f"energy source {settings.energy}: {error}; or use --energy auto") from error
+    found = []
+    for name in BUILT_IN:
+        if name != "ipmi" or settings.ipmi_host or os.path.isdir(sysfs("class/ipmi")):
+            with contextlib.suppress(NoSensorError):
+                found.append(probe(name, settings))
     # What a site took the trouble to describe comes first.
-    described = {"ipmi": settings.ipmi_host or settings.ipmi_sensors, "hwmon": settings.hwmon_sensors}
-    for name in sorted(BUILT_IN, key=lambda name: not described.get(name)):
-        if name == "ipmi" and not settings.ipmi_host and not os.path.isdir(sysfs("class/ipmi")):
-            continue
-        try:
-            return probe(name, settings)
-        except NoSensorError:
-            continue
-    return None
+    found.sort(key=lambda it: (not (it.described or (it.name == "ipmi" and settings.ipmi_host)), it.partial))
+    if not found or found[0].quick:
+        return found[:1]
+    spares = [it._replace(stands_by=True) for it in found[1:] if it.quick or it.partial]
+    return found[:1] + spares[:1]
+
+
+def choose(settings: Settings) -> Choice | None:
+    return next(iter(choices(settings)), None)

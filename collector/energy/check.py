@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import JobacctError
-from jobacct.collector.energy.catalog import BUILT_IN, Choice, choose, probe, site_sources
-from jobacct.collector.energy.reader import SensorReader
+from jobacct.collector.energy.catalog import BUILT_IN, Choice, choices, probe, site_sources
+from jobacct.collector.energy.reader import open_reader
+from jobacct.collector.energy.scope import NODE
 from jobacct.collector.energy.source import BadReadingError, NoSensorError
 
 _PATIENCE_S = 15.0
@@ -16,23 +17,23 @@ _FIXES = {"ipmi": "check that the BMC is up, and the ipmi_* settings that 'jobac
 class SourceCheck(NamedTuple):
     name: str
     usable: bool
-    chosen: bool  # a step would use this one
+    role: str | None  # for a step: "chosen", or "standby" for when that one gives no reading
     detail: str  # what it reads, or why it cannot
     fix: str | None = None
 
 
 def check_sources(settings: Settings) -> list[SourceCheck]:
     """Try each source once. Unlike a meter this waits for the sensors, up to 15 s each."""
-    chosen = None
+    chosen = []
     with contextlib.suppress(JobacctError):
-        chosen = choose(settings)
+        chosen = [choice.name for choice in choices(settings)]
     checks = []
     for name in dict.fromkeys((*BUILT_IN, *sorted(site_sources()))):
-        is_chosen = chosen is not None and chosen.name == name
+        role = ("chosen", "standby")[chosen.index(name)] if name in chosen else None
         try:
-            checks.append(SourceCheck(name, True, is_chosen, _try(probe(name, settings), settings)))
+            checks.append(SourceCheck(name, True, role, _try(probe(name, settings), settings)))
         except NoSensorError as error:
-            checks.append(SourceCheck(name, False, is_chosen, error.cause, error.fix))
+            checks.append(SourceCheck(name, False, role, error.cause, error.fix))
     return checks
 
 
@@ -40,13 +41,18 @@ def _try(choice: Choice, settings: Settings) -> str:
     fix = _FIXES.get(choice.name, "check the sensor and its driver")
     if choice.quick:
         try:
-            return choice.quick.read().detail or "an energy counter"
+            sample = choice.quick.read()
+            return f"{sample.detail or 'an energy counter'}, {_covering(sample.scope)}"
         except BadReadingError as error:
             raise NoSensorError(str(error), fix) from error
-    with contextlib.closing(SensorReader(choice.name, settings)) as reader:
+    with contextlib.closing(open_reader(choice.name, settings)) as reader:
         reader.ask(None)
         reply = reader.collect(_PATIENCE_S) or {"error": f"the sensor gave no answer in {_PATIENCE_S:g} s"}
     if "error" in reply:
         raise NoSensorError(reply.get("cause", reply["error"]), reply.get("fix", fix))
     reading = f"{reply['watts']:g} W" if "watts" in reply else "an energy counter"
-    return f"{reply['detail']}: {reading}".removeprefix(": ")
+    return f"{reply['detail']}: {reading}, {_covering(reply['scope'])}".removeprefix(": ")
+
+
+def _covering(scope: str | None) -> str:
+    return "for the whole node" if scope == NODE else f"for {scope} only" if scope else "of unknown scope"

@@ -7,13 +7,13 @@ from typing import Self
 from jobacct.collector.config import Settings, load_settings
 from jobacct.collector.core.slurm.energy import EnergyRecord
 from jobacct.collector.core.units import parse_frequency
-from jobacct.collector.energy.catalog import choose
-from jobacct.collector.energy.sampler import Sampler
+from jobacct.collector.energy.catalog import choices
+from jobacct.collector.energy.standby import Samplers
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """The node since `start`. None is unknown. steps_joules + other_joules + idle_joules = joules."""
+    """The meter since `start`. None is unknown. steps_joules + other_joules + idle_joules = joules."""
 
     source: str | None = None
     joules: float | None = None
@@ -25,10 +25,11 @@ class Reading:
     idle_joules: float | None = None
     problem: str | None = None  # the cause of the latest gap
     slurm: EnergyRecord = field(default_factory=EnergyRecord)
+    scope: str | None = None  # what `joules` covers: "node", or its parts, as in "cpu+dram"
 
 
 class EnergyMeter:
-    """Safe from any thread, and no method waits for a sensor. All the meters on a node share one sampler.
+    """Safe from any thread, and only `stop` may wait for a sensor, briefly. All the meters on a node share one sampler.
 
     Making one raises UnavailableError if `settings.energy` names a source that cannot be used.
     """
@@ -37,15 +38,15 @@ class EnergyMeter:
         """`interval` is the seconds between samples; the sampler follows the shortest that any meter asks for."""
         self._settings = settings or load_settings({})
         self._interval = self._settings.freq.energy if interval is None else parse_frequency(interval).task
-        self._choice = choose(self._settings)
-        self._sampler: Sampler | None = None
+        self._choices = choices(self._settings)
+        self._sampler: Samplers | None = None
         self._stopped = True
         self._start_unix_s = 0
 
     def start(self) -> None:
         """Count from zero. Does nothing while the meter runs."""
-        if self._choice and self._stopped:
-            sampler = Sampler(self._choice, self._settings, self._interval, None)
+        if self._choices and self._stopped:
+            sampler = Samplers(self._choices, self._settings, self._interval, None)
             sampler.start()
             self._sampler, self._stopped, self._start_unix_s = sampler, False, int(time.time())
 
@@ -76,6 +77,7 @@ class EnergyMeter:
             other_joules=share.other_j,
             idle_joules=max(share.node_j - share.steps_j - share.other_j, 0),
             problem=problem,
+            scope=state.scope,
             slurm=EnergyRecord(
                 base_consumed_joules=max(round(state.total_j - share.node_j), 0),
                 average_watts=round(share.node_j / share.covered_s),

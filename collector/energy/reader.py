@@ -3,16 +3,22 @@
 import contextlib
 import json
 import os
-import pickle
 import select
 import time
 from typing import Any
 
 from jobacct.collector.config import Settings
+from jobacct.collector.energy.hwmon import Hwmon
+from jobacct.collector.energy.source import BadReadingError, as_reply
 from jobacct.collector.host.helper import Helper
 
 _LONGEST_PAUSE_S = 30.0
 _FAREWELL_S = 1.0
+_READ_FILES = """while read -r _; do
+    line=
+    for file; do read -r number _ <"$file" || number=; line="$line ${number:--}"; done
+    printf '%s\\n' "$line"
+done"""
 
 
 class SensorReader:
@@ -38,16 +44,25 @@ class SensorReader:
 
     def ask(self, memo: list[str] | None) -> None:
         self._tried_at = time.monotonic()
-        request = b"?"
+        request = b"\n"
         if self._process is None or self._process.stdin.closed:
             if self._process and self._process.is_running():
                 return  # it is stuck in the kernel, and a second one would be too
-            self._process = Helper(["-m", f"{__package__}.reader_main"])
-            self._first, self._received = True, b""
-            request = pickle.dumps((self._name, self._settings, memo)) + request
+            self._process, greeting = self._start(memo)
+            self._first, self._received, request = True, b"", greeting + request
         self._allowed_s = self._settings.energy_start_timeout if self._first else self._settings.energy_timeout
         with contextlib.suppress(BrokenPipeError):  # `collect` will find it gone
             self._process.stdin.write(request)
+
+    def _start(self, memo: list[str] | None) -> tuple[Helper, bytes]:
+        """The process, and what it is to be told first."""
+        import pickle
+
+        return Helper(["-m", f"{__package__}.reader_main"]), pickle.dumps((self._name, self._settings, memo))
+
+    def _parse(self, line: bytes) -> dict[str, Any]:
+        reply: dict[str, Any] = json.loads(line)
+        return reply
 
     def collect(self, wait_s: float, wake: int | None = None) -> dict[str, Any] | None:
         """The answer to `ask` (see reader_main.py), or None after `wait_s` or once `wake` is readable."""
@@ -65,7 +80,7 @@ class SensorReader:
         self._received += data
         if not self._received.endswith(b"\n"):
             return None
-        reply, self._received = json.loads(self._received), b""
+        reply, self._received = self._parse(self._received), b""
         return self._answered(reply | {"took_s": 0.0 if self._first else time.monotonic() - self._tried_at})
 
     def _answered(self, reply: dict[str, Any]) -> dict[str, Any]:
@@ -84,3 +99,21 @@ class SensorReader:
             if not self._process.wait(_FAREWELL_S):
                 self._process.kill()
                 self._process.wait(0.2)
+
+
+class _HwmonReader(SensorReader):
+    """A shell starts in a millisecond, where Python would outlast a short step."""
+
+    def _start(self, memo: list[str] | None) -> tuple[Helper, bytes]:
+        self._files = Hwmon(self._settings)
+        return Helper(self._files.paths, program=("/bin/sh", "-c", _READ_FILES, "jobacct-hwmon")), b""
+
+    def _parse(self, line: bytes) -> dict[str, Any]:
+        try:
+            return as_reply(self._files.sample(line.decode("ascii", "replace").split()))
+        except BadReadingError as error:
+            return {"error": str(error)}
+
+
+def open_reader(name: str, settings: Settings) -> SensorReader:
+    return (_HwmonReader if name == "hwmon" else SensorReader)(name, settings)

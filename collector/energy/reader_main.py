@@ -12,20 +12,15 @@ import queue
 import signal
 import sys
 import threading
-import time
-from typing import Any
 
 from jobacct.collector.config import Settings
 from jobacct.collector.energy.catalog import site_sources
-from jobacct.collector.energy.source import BadReadingError, NoSensorError, Source, checked_watts
-from jobacct.collector.energy.sysfs_sources import Hwmon
+from jobacct.collector.energy.source import BadReadingError, NoSensorError, Source, as_reply
 
 _FAREWELL_S = 0.5
 
 
 def _open(name: str, settings: Settings, memo: list[str] | None) -> Source:
-    if name == "hwmon":
-        return Hwmon(settings)
     if name == "ipmi":
         from jobacct.collector.energy.ipmi import Ipmi
 
@@ -34,21 +29,12 @@ def _open(name: str, settings: Settings, memo: list[str] | None) -> Source:
     return source
 
 
-def _measure(source: Source) -> dict[str, Any]:
-    sample = source.read()
-    reply: dict[str, Any] = {"detail": str(sample.detail)[:100], "time": time.monotonic()}
-    if sample.counters:
-        counters = sample.counters.items()
-        return reply | {"counters": {str(key): [int(value), int(top or 0)] for key, (value, top) in counters}}
-    return reply | {"watts": checked_watts(sample.watts)}
-
-
 def _serve(name: str, settings: Settings, memo: list[str] | None, wanted: "queue.Queue[bytes]", output: int) -> None:
     source: Source | None = None
     while wanted.get():
         try:
             source = source or _open(name, settings, memo)
-            reply = _measure(source) | {"memo": getattr(source, "memo", None) if name == "ipmi" else None}
+            reply = as_reply(source.read()) | {"memo": getattr(source, "memo", None) if name == "ipmi" else None}
         except Exception as error:
             reply = {"error": _describe(error, settings), "broken": not isinstance(error, BadReadingError)}
             if isinstance(error, NoSensorError):

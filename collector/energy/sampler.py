@@ -19,7 +19,9 @@ from jobacct.collector.energy.source import BadReadingError, read_words
 
 _QUICK_INTERVAL_S = 1.0
 _SLOW_INTERVAL_S = 2.0
+_STANDBY_INTERVAL_S = 5.0
 _SLOW_SHORTEST_S = 0.05
+_FIRST_READING_S = {"hwmon": 0.25}  # how long the end of a step may wait for one. Other sources take longer to start
 _LONGEST_SLEEP_S = 1.0  # a meter that joins may want a shorter interval
 _SLOW_LEASE_S = 2.5  # longer than a sleep, and than the wait for a reader to end
 _FAULTS = (OSError, JobacctError, BusyError)
@@ -44,13 +46,15 @@ def _cpu_times(state: Attribution, keys: Iterable[str]) -> CpuTimes:
 
 
 class Sampler:
-    """Safe from any thread. No method raises or waits for a sensor: what goes wrong is kept in `fault`."""
+    """Safe from any thread. No method raises, and only `stop` may wait for a sensor: `fault` has what went wrong."""
 
     def __init__(self, choice: Choice, settings: Settings, interval: float | None, cgroup: str | None) -> None:
+        self.name = choice.name
         self.fault: str | None = None
         self._choice, self._settings = choice, settings
+        self._idle_watts = None if choice.stands_by else settings.energy_idle_watts  # it was measured on the other
         if choice.quick:
-            self._interval = interval or _QUICK_INTERVAL_S
+            self._interval = interval or (_STANDBY_INTERVAL_S if choice.stands_by else _QUICK_INTERVAL_S)
         else:
             self._interval = max(interval or _SLOW_INTERVAL_S, _SLOW_SHORTEST_S)
         self._cgroup = cgroup and os.path.abspath(cgroup)
@@ -69,7 +73,9 @@ class Sampler:
         self._started = time.monotonic()
         self._own = Share(self._started, self._interval, cgroup, cpu_s or 0.0)
         with self._guard, self._noting_faults(), contextlib.ExitStack() as undo:
-            self._shared = SharedAttribution(self._choice.name, self._choice.identity)
+            self._shared = SharedAttribution(
+                self._choice.name, self._choice.identity + "standby" * self._choice.stands_by
+            )
             undo.callback(self._shared.close)
             self._wake = os.eventfd(0)
             undo.callback(os.close, self._wake)
@@ -106,7 +112,9 @@ class Sampler:
         return self._last
 
     def stop(self) -> None:
-        self.view()  # in case the lock cannot be had
+        view = self.view()  # in case the lock cannot be had
+        if view and view[0].opening and (patience_s := _FIRST_READING_S.get(self._choice.name)):
+            self._await_first_reading(patience_s)
         with self._guard:
             if not self._running:
                 return
@@ -119,6 +127,16 @@ class Sampler:
                 state.remove_share(key, copy.shares[key])
             self._shared.close()
             os.close(self._wake) if self._passive else os.eventfd_write(self._wake, 1)
+
+    def _await_first_reading(self, patience_s: float) -> None:
+        ended = time.monotonic()
+        with self._guard, contextlib.suppress(*_FAULTS):
+            if not self._running:
+                return
+            with self._locked() as state:
+                state.shares[self._shared.key].until = ended
+        while (view := self.view(extended=False)) and view[0].opening and time.monotonic() < ended + patience_s:
+            time.sleep(0.001)
 
     @contextlib.contextmanager
     def _noting_faults(self) -> Iterator[None]:
@@ -136,7 +154,7 @@ class Sampler:
             if state:
                 state.shares = {key: share for key, share in state.shares.items() if shared.is_alive(key)}
             if not state or not state.shares:
-                state = Attribution(self._choice.name, time.monotonic(), self._settings.energy_idle_watts)
+                state = Attribution(self._choice.name, time.monotonic(), self._idle_watts)
                 state.busy_s = _cpu_times(state, ()).busy_s
             if shared.key not in state.shares:
                 self._join(state)
@@ -164,11 +182,11 @@ class Sampler:
         except BadReadingError as error:
             state.add_failure(time.monotonic(), str(error), cpu)
         else:
+            self._name(state, sample.detail, sample.scope)
             state.add_counters(time.monotonic(), sample.counters or {}, cpu)
-            self._name(state, sample.detail)
 
-    def _name(self, state: Attribution, detail: str) -> None:
-        state.source = f"{self._choice.name}:{detail}".removesuffix(":")
+    def _name(self, state: Attribution, detail: str, scope: str | None) -> None:
+        state.source, state.scope = f"{self._choice.name}:{detail}".removesuffix(":"), scope
 
     def _extend(self, state: Attribution) -> None:
         if not self._choice.quick or state.problem:
@@ -179,12 +197,12 @@ class Sampler:
         if "error" in reply:
             state.add_failure(time.monotonic(), reply["error"], cpu)
         elif reply["time"] > state.time:  # not so if this process was stopped, and another sampled meanwhile
+            self._name(state, reply["detail"], reply["scope"])
             if "counters" in reply:
                 state.add_counters(reply["time"], reply["counters"], cpu)
             else:
                 state.add_watts(reply["time"], reply["watts"], cpu)
-            state.query_s, state.memo = reply["took_s"], reply["memo"]
-            self._name(state, reply["detail"])
+            state.query_s, state.memo = reply["took_s"], reply.get("memo")
 
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the launcher's threads
@@ -200,16 +218,17 @@ class Sampler:
                     state, until = self._take_turn(reply)
                 reply = None
                 if state and not self._choice.quick:
-                    from jobacct.collector.energy.reader import SensorReader
+                    from jobacct.collector.energy.reader import open_reader
 
                     with self._noting_faults():
-                        reader = reader or SensorReader(self._choice.name, self._settings)
-                        if not reader.busy and reader.next_query_at(state.interval()) <= time.monotonic():
+                        reader = reader or open_reader(self._choice.name, self._settings)
+                        interval = _SLOW_SHORTEST_S if state.opening else state.interval()
+                        if not reader.busy and reader.next_query_at(interval) <= time.monotonic():
                             reader.ask(state.memo)
                         if reader.busy:
                             reply = reader.collect(_LONGEST_SLEEP_S, self._wake)
                             continue
-                        until = min(until, reader.next_query_at(state.interval()))
+                        until = min(until, reader.next_query_at(interval))
                 elif reader:
                     reader.close()
                 stopped.poll(max(until - time.monotonic(), 0.001) * 1000)

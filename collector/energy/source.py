@@ -1,8 +1,9 @@
 """What a source of energy readings is. Sites add one under the entry point group `jobacct.energy_sources`."""
 
 import os
+import time
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jobacct.collector.core.errors import JobacctError, UnavailableError
 
@@ -15,11 +16,12 @@ class Counter(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """The node's power now, or else counters, by name, whose increases add up to the node's energy."""
+    """The power now, or else counters, by name, whose increases add up to the energy."""
 
     watts: float | None = None
     counters: Mapping[str, Counter] | None = None
     detail: str = ""  # which sensors these are; the record shows it after the source's name
+    scope: str | None = None  # "node", or the parts that they cover, as in "cpu+dram"
 
 
 class Source(Protocol):
@@ -48,12 +50,30 @@ def checked_watts(watts: float | None) -> float:
     return float(watts)
 
 
+def as_reply(sample: Sample) -> dict[str, Any]:
+    """What the sampler takes of a slow sensor's sample."""
+    scope = sample.scope and str(sample.scope)[:100]
+    reply: dict[str, Any] = {"detail": str(sample.detail)[:100], "scope": scope or None, "time": time.monotonic()}
+    if sample.counters:
+        counters = sample.counters.items()
+        return reply | {"counters": {str(key): [int(value), int(top or 0)] for key, (value, top) in counters}}
+    return reply | {"watts": checked_watts(sample.watts)}
+
+
 def read_words(path: str) -> list[str]:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         return os.read(descriptor, 256).decode("ascii", "replace").split()
     finally:
         os.close(descriptor)
+
+
+def read_label(path: str) -> str:
+    """Empty if there is none."""
+    try:
+        return " ".join(read_words(path))
+    except OSError:
+        return ""
 
 
 def read_number(path: str) -> int:

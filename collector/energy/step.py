@@ -11,7 +11,7 @@ from jobacct.collector.host.folders import names_in, sysfs
 if TYPE_CHECKING:
     from jobacct.collector.energy.attribution import Share
     from jobacct.collector.energy.catalog import Choice
-    from jobacct.collector.energy.sampler import Sampler
+    from jobacct.collector.energy.standby import Samplers
 
 _SENSOR_FOLDERS = ("class/powercap", "class/hwmon", "class/ipmi", "cray/pm_counters")
 
@@ -27,23 +27,24 @@ class StepMeter:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._choice: Choice | None = None
-        self._sampler: Sampler | None = None
+        self._choices: list[Choice] = []
+        self._sampler: Samplers | None = None
         self._energy = Energy()
         self._share: Share | None = None
         self._started_s = time.monotonic()
-        self._pushed = (0.0, 0.0, 0.0, 0.0)  # at the last read: CPU seconds, pool_j, pool_cpu_s, joules billed
+        # By source, at its last read: CPU seconds, pool_j, pool_cpu_s, joules billed
+        self._pushed: dict[str, tuple[float, float, float, float]] = {}
         if _may_have_sensor(settings):
-            from jobacct.collector.energy.catalog import choose
+            from jobacct.collector.energy.catalog import choices
 
-            self._choice = choose(settings)
+            self._choices = choices(settings)
 
     def start(self, subject: Subject) -> None:
         """Call just before the tasks run. With the folder of the step's v2 cgroup, every interval is billed apart."""
-        if self._choice and not self._sampler:
-            from jobacct.collector.energy.sampler import Sampler
+        if self._choices and not self._sampler:
+            from jobacct.collector.energy.standby import Samplers
 
-            self._sampler = Sampler(self._choice, self._settings, self._settings.freq.energy, subject.cgroup)
+            self._sampler = Samplers(self._choices, self._settings, self._settings.freq.energy, subject.cgroup)
             self._sampler.start(subject.passive)
             self._started_s = time.monotonic()
 
@@ -61,27 +62,27 @@ class StepMeter:
         """Totals since `start`. `cpu_s`, the step's CPU time so far, is used where there is no cgroup to read."""
         if self._sampler and (view := self._sampler.view()):
             attribution, share = view
-            self._share, before = share, self._energy
+            self._share, before = share, self._energy if self._energy.source == attribution.source else Energy()
             self._energy = Energy(coverage=share.coverage(), source=attribution.source)
             if share.node_j > 0:  # a counter that stands still has measured nothing
-                joules = share.joules if share.cgroup else self._share_by_push(share, cpu_s)
+                joules = share.joules if share.cgroup else self._share_by_push(attribution.source, share, cpu_s)
                 # The stretch since the last sample is an estimate, which the next sample may lower. Totals never fall.
                 node = self._energy.node_joules = max(round(share.node_j, 6), before.node_joules or 0)
-                self._energy.node_watts = attribution.current_watts()
+                self._energy.node_watts, self._energy.scope = attribution.current_watts(), attribution.scope
                 if joules is not None:
                     self._energy.joules = min(max(round(joules, 6), before.joules or 0), node)
                     self._energy.model = attribution.model
         return self._energy
 
-    def _share_by_push(self, share: "Share", cpu_s: float | None) -> float | None:
+    def _share_by_push(self, source: str, share: "Share", cpu_s: float | None) -> float | None:
         """Bill the CPU time since the last read at the mean price since then."""
-        earlier_cpu_s, pool_j, pool_cpu_s, joules = self._pushed
+        earlier_cpu_s, pool_j, pool_cpu_s, joules = self._pushed.get(source, (0.0, 0.0, 0.0, 0.0))
         if cpu_s is None:
             return joules or None
         if share.pool_j > pool_j and share.pool_cpu_s > pool_cpu_s:
             fraction = max(cpu_s - earlier_cpu_s, 0) / (share.pool_cpu_s - pool_cpu_s)
             joules += (share.pool_j - pool_j) * min(fraction, 1)
-            self._pushed = (cpu_s, share.pool_j, share.pool_cpu_s, joules)
+            self._pushed[source] = (cpu_s, share.pool_j, share.pool_cpu_s, joules)
         return joules
 
     def stop(self) -> None:
@@ -92,15 +93,19 @@ class StepMeter:
     @property
     def notes(self) -> list[str]:
         """What the record should say about the last read."""
+        passed_over = self._sampler and self._sampler.passed_over
+        return [f"energy: {text}" for text in (passed_over, self._shortfall()) if text]
+
+    def _shortfall(self) -> str | None:
         share = self._share
         if fault := self._sampler and self._sampler.fault:
-            return [f"energy: {fault}"]
+            return fault
         if share and (coverage := share.coverage()) < 1:
             reason = share.problem or "the sensor did not answer in time"
-            return [f"energy: the meter covered {coverage:.1%} of the step: {reason}"]
+            return f"the meter covered {coverage:.1%} of the step: {reason}"
         if share and not share.node_j:
-            return ["energy: the counter did not advance during the step"]
-        return []
+            return "the counter did not advance during the step"
+        return None
 
 
 def _continued(earlier: StepRecord, record: StepRecord, metered_s: float) -> Energy:
@@ -114,4 +119,5 @@ def _continued(earlier: StepRecord, record: StepRecord, metered_s: float) -> Ene
         coverage=round(min(covered_s / (record.elapsed_s or 1), 1), 6),
         source=new.source or old.source,
         model=new.model or old.model,
+        scope=",".join(dict.fromkeys(filter(None, (*(old.scope or "").split(","), new.scope)))) or None,
     )

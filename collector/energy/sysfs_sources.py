@@ -1,9 +1,10 @@
-"""The sensors that the kernel shows as files. Making a source finds its files and reads no slow sensor."""
+"""The counters that the kernel shows as files, and that cannot hang."""
 
 import os
-import re
+from typing import ClassVar
 
 from jobacct.collector.config import Settings
+from jobacct.collector.energy.scope import NODE
 from jobacct.collector.energy.source import (
     BadReadingError,
     Counter,
@@ -11,17 +12,10 @@ from jobacct.collector.energy.source import (
     NoSensorError,
     Sample,
     Source,
+    read_label,
     read_number,
-    read_words,
 )
 from jobacct.collector.host.folders import names_in, sysfs
-
-
-def _name(folder: str) -> str:
-    try:
-        return " ".join(read_words(f"{folder}/name"))
-    except OSError:
-        return ""
 
 
 def _require_counter(path: str) -> None:
@@ -36,6 +30,8 @@ def _require_counter(path: str) -> None:
 
 class Rapl(Source):
     """A package holds its cores but not its DRAM; psys overlaps both; the MMIO driver shows a package again."""
+
+    _SCOPES: ClassVar = {"package": "cpu", "package+dram": "cpu+dram", "psys": "platform"}
 
     def __init__(self, settings: Settings) -> None:
         root = sysfs("class/powercap")
@@ -69,7 +65,7 @@ class Rapl(Source):
                 if entry.startswith(f"{driver}:") and entry not in folders:
                     folders[entry] = f"{parent}/{entry}"
                     parents.append(folders[entry])
-        return {folder: _name(folder) for _, folder in sorted(folders.items())}
+        return {folder: read_label(f"{folder}/name") for _, folder in sorted(folders.items())}
 
     @staticmethod
     def _range(folder: str) -> int | None:
@@ -83,7 +79,7 @@ class Rapl(Source):
             os.path.basename(folder): Counter(read_number(f"{folder}/energy_uj"), wraps_at)
             for folder, wraps_at in self._ranges.items()
         }
-        return Sample(counters=counters, detail=self._detail)
+        return Sample(counters=counters, detail=self._detail, scope=self._SCOPES[self._detail])
 
 
 class PmCounters(Source):
@@ -96,53 +92,4 @@ class PmCounters(Source):
         _require_counter(self._path)
 
     def read(self) -> Sample:
-        return Sample(counters={"node": Counter(read_number(self._path) * 1_000_000)})
-
-
-class Hwmon(Source):
-    """Most hwmon power files belong to a GPU, a fan or one supply, so only whole-node meters are found unasked."""
-
-    _NODE_METERS = ("power_meter/power1_average", "aem/energy1_input")
-
-    def __init__(self, settings: Settings) -> None:
-        self._root = sysfs("class/hwmon")
-        self._sensors = settings.hwmon_sensors or [name for name in self._NODE_METERS if self._find(name)][:1]
-        if not self._sensors:
-            raise NoSensorError(
-                f"there is no meter of the whole node in {self._root}",
-                "run 'modprobe acpi_power_meter', or name the files in hwmon_sensors",
-            )
-        self._paths: list[str] = []
-        for sensor in self._sensors:
-            if not (paths := self._find(sensor)):
-                raise NoSensorError(
-                    f"there is no readable {sensor!r} in {self._root}",
-                    "in hwmon_sensors, write a chip's name and a power or energy file, as in pmbus/power1_input",
-                )
-            self._paths += paths if settings.hwmon_sensors else paths[:1]
-        kinds = {os.path.basename(path).startswith("energy") for path in self._paths}
-        if len(kinds) > 1:
-            raise NoSensorError("hwmon_sensors mixes power and energy files", "name one kind")
-        self._counts = kinds.pop()
-
-    def _find(self, sensor: str) -> list[str]:
-        chip, _, file = sensor.partition("/")
-        if not re.fullmatch(r"power\d+_(input|average)|energy\d+_input", file):
-            return []
-        found = []
-        for entry in sorted(names_in(self._root)):
-            # Drivers older than hwmon's present interface, ACPI's among them, keep their files on the device.
-            for folder in (f"{self._root}/{entry}", f"{self._root}/{entry}/device"):
-                name = _name(folder) or _name(f"{self._root}/{entry}")
-                if chip in (entry, "aem" if name in ("aem1", "aem2") else name) and os.access(
-                    f"{folder}/{file}", os.R_OK
-                ):
-                    found.append(f"{folder}/{file}")
-                    break
-        return found
-
-    def read(self) -> Sample:
-        detail = "+".join(self._sensors)
-        if self._counts:
-            return Sample(counters={path: Counter(read_number(path)) for path in self._paths}, detail=detail)
-        return Sample(watts=sum(read_number(path) for path in set(self._paths)) / 1e6, detail=detail)
+        return Sample(counters={"node": Counter(read_number(self._path) * 1_000_000)}, scope=NODE)

@@ -1,4 +1,4 @@
-"""A Python process for work that can hang in the kernel, where a thread would keep the collector from exiting."""
+"""A process for work that can hang in the kernel, where a thread would keep the collector from exiting."""
 
 import contextlib
 import os
@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from jobacct.collector.host import procfs
 from jobacct.collector.host.starter import Fields, Held, inheritable_fds
 
+_PYTHON = (sys.executable, "-P")  # -P: import nothing from the folder
+
 
 class Helper:
     """It is not our child, since a launcher may wait for all of its own.
@@ -17,10 +19,12 @@ class Helper:
     It has its own session and blocks all signals, since a batch system signals every process of a job.
     """
 
-    def __init__(self, arguments: Sequence[str], pass_fds: Sequence[int] = (), **variables: str) -> None:
-        """`arguments` are Python's. `variables` are added to the environment."""
+    def __init__(
+        self, arguments: Sequence[str], pass_fds: Sequence[int] = (), program: Sequence[str] = _PYTHON, **variables: str
+    ) -> None:
+        """`variables` are added to the environment."""
         fields: Fields = [("session", 1), ("cwd", "/")]
-        fields += [("arg", word) for word in (sys.executable, "-P", *arguments)]  # -P: import nothing from the folder
+        fields += [("arg", word) for word in (*program, *arguments)]
         fields += [("env", f"{name}={value}") for name, value in (os.environ | variables).items()]
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             its_input, to_it = os.pipe()

@@ -59,7 +59,8 @@ def check_host(settings: Settings) -> Iterator[Check]:
             cgroups.close()
         yield from findings
     for source in check_sources(settings):
-        yield Check(f"energy {source.name}", source.usable, source.detail + " (chosen)" * source.chosen, source.fix)
+        detail = f"{source.detail} ({source.role})" if source.role else source.detail
+        yield Check(f"energy {source.name}", source.usable, detail, source.fix)
     try:
         yield Check("history", True, make_own_dir(state_dir()))
     except UnavailableError as error:

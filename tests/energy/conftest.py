@@ -2,6 +2,7 @@ import threading
 
 import pytest
 
+from jobacct.collector.energy import sampler
 from tests.support.sensors import SimulatedBmc, SiteSource, helpers
 from tests.support.steps import wait_until
 
@@ -27,6 +28,7 @@ def patient(monkeypatch):
         "shared._LONGEST_WAIT_S",
     ):
         monkeypatch.setattr(f"jobacct.collector.energy.{name}", 100)
+    monkeypatch.setitem(sampler._FIRST_READING_S, "hwmon", 100)
 
 
 @pytest.fixture

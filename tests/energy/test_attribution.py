@@ -37,6 +37,15 @@ def test_the_first_sample_stands_for_a_short_start_up_but_not_a_long_one():
     assert (node.node_j, node.coverage()) == (50, 0.01)
 
 
+def test_a_step_that_ended_before_the_first_reading_is_not_billed_for_the_wait():
+    for readings in [(0.2, 100)], [(0.1, {"x": (5_000_000, 0)}), (0.2, {"x": (15_000_000, 0)})]:
+        state, node = node_with()
+        node.until = 0.01
+        for time, value in readings:
+            (state.add_watts if value == 100 else state.add_counters)(time, value, IDLE)
+        assert (node.node_j, node.coverage()) == (pytest.approx(1), 1)
+
+
 def test_failures_make_a_gap_and_do_not_reset_the_total():
     state, node = node_with()
     state.add_watts(1, 300, IDLE)

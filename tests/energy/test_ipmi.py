@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,10 @@ from jobacct.collector.config import load_settings
 from jobacct.collector.core.meter import Subject
 from jobacct.collector.energy import EnergyMeter
 from jobacct.collector.energy.check import check_sources
+from jobacct.collector.energy.ipmi import Ipmi
+from jobacct.collector.energy.ipmi_sensors import classify, node_meters
 from jobacct.collector.energy.step import StepMeter
-from tests.support.sensors import PASSWORD, DcmiBmc, climb, has_failed, helpers, put
+from tests.support.sensors import PASSWORD, DcmiBmc, Powercap, SimulatedBmc, climb, has_failed, helpers, put
 from tests.support.steps import wait_until
 
 VM = Path(__file__).parents[2] / "scripts/vm"
@@ -62,7 +65,7 @@ def test_sensors_by_name_and_id_add_up_over_ipmi_1_5(bmc, tmp_path):
     put(tmp_path / "password", PASSWORD)
     flags = {"ipmi_password": None, "ipmi_password_file": tmp_path / "password", "ipmi_interface": "lan"}
     check = ipmi_check(bmc.settings | flags | {"ipmi_sensors": ["ps1 output", 3]})
-    assert (check.usable, check.detail) == (True, "PS1 Output+Sys Power: 350 W")
+    assert (check.usable, check.detail) == (True, "PS1 Output+Sys Power: 350 W, of unknown scope")
 
 
 def test_a_wrong_sensor_or_password_is_explained(bmc):
@@ -89,6 +92,75 @@ def test_a_bmc_that_only_says_zero_gives_null():
         wait_until(lambda: len(bmc.answers) > 4)
     assert (node.read().joules, node.read().coverage) == (None, 0)
     assert node.read().problem == "the sensor gave 0 W, which is not a measurement"
+
+
+def test_true_watts_count_although_the_bmc_never_sets_dcmis_active_bit():
+    with DcmiBmc(["inactive"]) as bmc:
+        for sensors in "dcmi", None:
+            with closing(Ipmi(load_settings(bmc.settings | {"ipmi_sensors": sensors}))) as source:
+                assert source.read() == (300, None, "dcmi", "node")
+
+
+@pytest.mark.parametrize(
+    ("names", "best"),
+    [
+        ("PS1 Input Power|PS1 Output Power|PS2 Input Power|PS2 Output Power", "PS1 Input Power|PS2 Input Power"),
+        ("PSU1_POUT|PSU1_PIN|PSU2_POUT|PSU2_PIN", "PSU1_PIN|PSU2_PIN"),
+        ("PS 1 Output|Power Supply 1|PS 2 Output|Power Supply 2", "Power Supply 1|Power Supply 2"),
+        ("PS1 Consumption|PS2 Consumption", "PS1 Consumption|PS2 Consumption"),
+        ("PSU A PwrIn|PSU A PwrOut|PSU B PwrIn", "PSU A PwrIn|PSU B PwrIn"),
+        ("PSU1 DC Out Pwr|PSU2 DC Out Pwr|CPU1 Power", "PSU1 DC Out Pwr|PSU2 DC Out Pwr"),
+        ("PS1 Input|PS2 Input|Pwr Consumption", "Pwr Consumption"),
+        ("CPU Total Power|SYS_FAN_PWR|Total GPU Power|Sys Power Limit|Total_Power", "Total_Power"),
+        ("Total Power Out|Total Power In", "Total Power In"),
+        ("CPU Power|Power Meter", "Power Meter"),
+        ("CPU Power|Memory Power|PSU1 Max Power", ""),
+    ],
+)
+def test_the_node_is_a_total_or_else_one_sensor_of_each_supply(names, best):
+    names = names.split("|")
+    meters = node_meters([classify(name) for name in names])
+    assert "|".join(names[index] for index in (meters or [[]])[0]) == best
+
+
+_SUPPLIES = {"PS1 Output": 180, "PS1 Input": 200, "PS2 Output": 90, "PS2 Input": 100}
+
+
+@pytest.mark.parametrize(
+    ("sensors", "listed", "watts", "scope"),
+    [
+        (_SUPPLIES, None, 300, "node"),
+        (_SUPPLIES | {"PS3 Input": None, "Sys Power": None}, None, 300, "node"),
+        (_SUPPLIES, ["PS1 Input", "PS2 Input"], 300, "node"),
+        (_SUPPLIES, ["PS1 Input"], 200, "supply"),
+        ({"CPU Power": 120, "Mem Power": 30}, None, 120, "cpu"),
+        ({"CPU Power": 120, "Mem Power": 30}, ["Mem Power", "CPU Power"], 150, "cpu+dram"),
+    ],
+)
+def test_supplies_add_up_and_a_part_is_not_called_the_node(tmp_path, sensors, listed, watts, scope):
+    bmc = SimulatedBmc(tmp_path, sensors=sensors)
+    try:
+        settings = load_settings(bmc.settings | {"ipmi_sensors": listed})
+        with closing(Ipmi(settings)) as probe:  # the simulator reads its files a moment after it starts
+            wait_until(lambda: probe.read().watts)
+        with closing(Ipmi(settings)) as first, closing(Ipmi(settings, first.memo)) as next_reader:
+            assert first.read() == next_reader.read()
+            assert (first.read().watts, first.read().scope) == (watts, scope)
+    finally:
+        bmc.stop()
+
+
+@pytest.mark.parametrize(
+    ("answer", "source", "scope"), [(300, "ipmi:dcmi", "node"), (0, "rapl:package+dram", "cpu+dram")]
+)
+def test_auto_takes_the_bmc_before_rapl_unless_it_gives_no_reading(sysfs, patient, answer, source, scope):
+    tree = Powercap(sysfs)
+    with DcmiBmc([answer]) as bmc:
+        with EnergyMeter(load_settings(bmc.settings | {"energy": "auto"}), interval=0.05) as node:
+            tree.use(10**5)
+            wait_until(lambda: len(bmc.answers) > 3)
+        wait_until(lambda: bmc.logouts)
+    assert (node.read().source, node.read().scope) == (source, scope)
 
 
 _IN_GUEST = """

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -12,7 +13,7 @@ from jobacct.collector.core.slurm.energy import pack_energy, unpack_energy
 from jobacct.collector.energy import EnergyMeter, Reading
 from jobacct.collector.energy.check import check_sources
 from jobacct.collector.energy.step import StepMeter
-from tests.support.sensors import Powercap, put
+from tests.support.sensors import Powercap, acpi_meters, put
 from tests.support.steps import wait_until
 
 pytestmark = pytest.mark.usefixtures("patient")
@@ -43,12 +44,16 @@ def test_a_wrap_without_a_range_is_a_flagged_gap(sysfs):
     assert "intel-rapl:0 went back" in node.read().problem
 
 
-@pytest.mark.parametrize(("zones", "source", "joules"), [("packages", "package+dram", 80), ("psys", "psys", 100)])
-def test_overlapping_zones_count_once_and_the_choice_is_stated(sysfs, zones, source, joules):
+@pytest.mark.parametrize(
+    ("zones", "source", "scope", "joules"),
+    [("packages", "package+dram", "cpu+dram", 80), ("psys", "psys", "platform", 100)],
+)
+def test_overlapping_zones_count_once_and_the_choice_is_stated(sysfs, zones, source, scope, joules):
     tree = Powercap(sysfs)
     with meter(rapl_zones=zones) as node:
         tree.use(80)
     assert (node.read().source, node.read().joules) == (f"rapl:{source}", pytest.approx(joules))
+    assert node.read().scope == scope
 
 
 def test_a_counter_that_stands_still_is_unknown_and_not_zero(sysfs):
@@ -108,6 +113,68 @@ def test_named_hwmon_counters_add_up(sysfs):
     assert node.read().source == "hwmon:ina228/energy1_input"
 
 
+def grace(**watts):
+    return {f"{kind} Power Socket {socket}": value for socket in (0, 1) for kind, value in watts.items()}
+
+
+@pytest.mark.parametrize(
+    ("meters", "listed", "watts", "scope"),
+    [
+        (grace(Grace=100, CPU=60, SysIO=6), None, 200, "cpu+dram"),
+        (grace(SysIO=6, CPU=60, Grace=100), "power_meter/power1_average", 200, "cpu+dram"),
+        (grace(CPU=60, Module=450, Grace=100, SysIO=6), None, 900, "cpu+dram+gpu"),
+        (grace(CPU=60, SysIO=6), None, 132, "cpu"),
+        (grace(Grace=100, CPU=60), "hwmon1/power1_average,hwmon3/power1_average", 120, "cpu"),
+        (grace(Grace=100) | {"Total System": 340}, None, 340, "node"),
+        ({"first": 120, "second": 130}, None, 120, None),
+    ],
+)
+def test_overlapping_acpi_meters_count_once_and_say_what_they_cover(sysfs, meters, listed, watts, scope):
+    acpi_meters(sysfs, meters)
+    with meter(hwmon_sensors=listed) as node:
+        assert wait_until(lambda: node.read().watts) == watts
+    assert node.read().scope == scope
+
+
+def short_step(**flags):
+    """Its meter, and a time that it cannot have lasted longer than."""
+    step = StepMeter(load_settings(flags))
+    before = time.monotonic()
+    step.start(Subject("step"))
+    step.stop()
+    return step, time.monotonic() - before
+
+
+def test_every_short_step_has_hwmons_energy(sysfs):
+    acpi_meters(sysfs, {"": 200})
+    for _ in range(20):
+        step, most_s = short_step()
+        assert 0 < step.read(0).node_joules <= 200 * most_s
+        assert (step.read(0).coverage, step.read(0).scope, step.notes) == (1, "node", [])
+
+
+def test_auto_takes_the_nodes_meter_before_rapl(sysfs):
+    Powercap(sysfs)
+    acpi_meters(sysfs, {"": 200})
+    assert short_step()[0].read(0).source == "hwmon:power_meter/power1_average"
+    assert {check.name: check.role for check in check_sources(load_settings({})) if check.usable} == {
+        "hwmon": "chosen",
+        "rapl": "standby",
+    }
+
+
+def test_rapl_stands_in_for_a_node_meter_that_gives_no_reading(sysfs):
+    tree = Powercap(sysfs)
+    acpi_meters(sysfs, {"": 0})
+    step = StepMeter(load_settings({"energy_idle_watts": 180}))
+    step.start(Subject("step"))
+    tree.use(50)
+    step.stop()
+    energy = step.read(0)
+    assert (energy.node_joules, energy.coverage, energy.scope, energy.model) == (50, 1, "cpu+dram", "cpu-time")
+    assert step.notes == ["energy: rapl stands in for hwmon: the sensor gave 0.0 W, which is not a measurement"]
+
+
 def test_slurms_record_is_kept_and_packs(sysfs):
     tree = Powercap(sysfs)
     with meter(3600) as first:
@@ -132,7 +199,9 @@ def test_no_sensor_gives_null_and_each_source_says_why(sysfs):
     assert set(checks) == {"pm_counters", "rapl", "hwmon", "ipmi"}
     assert all(not check.usable and str(sysfs) in check.detail and check.fix for check in checks.values())
     Powercap(sysfs)
-    assert [check[:4] for check in check_sources(settings) if check.usable] == [("rapl", True, True, "package+dram")]
+    assert [check[:4] for check in check_sources(settings) if check.usable] == [
+        ("rapl", True, "chosen", "package+dram, for cpu+dram only")
+    ]
 
 
 @pytest.mark.parametrize("source", ["rapl", "hwmon", "pm_counters", "ipmi"])

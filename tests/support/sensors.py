@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import socket
 import struct
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from jobacct.collector.core.meter import Subject
 from tests.support.steps import wait_until
 
 PASSWORD = "s3cret-Pw"
@@ -30,15 +32,21 @@ def has_failed(problem):
     return "gave no answer" in (problem or "") or "sensor failed" in (problem or "")
 
 
-def helpers(module="reader_main"):
+def helpers(module="reader_main|jobacct-hwmon"):
     """This test's processes that run a module: by default, those that read a sensor."""
     found = []
     for process in psutil.process_iter(["cmdline"]):
         with suppress(psutil.Error):
-            mine = module in " ".join(process.info["cmdline"] or ())
+            mine = re.search(module, " ".join(process.info["cmdline"] or ()))
             if mine and process.environ().get("JOBACCT_STATE_DIR") == os.environ["JOBACCT_STATE_DIR"]:
                 found.append(process)
     return found
+
+
+def acpi_meters(sysfs, watts_by_label):
+    for index, (label, watts) in enumerate(watts_by_label.items()):
+        for name, value in {"name": "power_meter", "power1_oem_info": label, "power1_average": watts * 10**6}.items():
+            put(sysfs / f"class/hwmon/hwmon{index}/device/{name}", value)
 
 
 class Powercap:
@@ -107,24 +115,27 @@ def _sensor_record(number, name, unit):
 
 
 class SimulatedBmc:
-    """ipmi_sim on loopback. Its records are a temperature, one supply at 50 W, and "Sys Power", which the test sets."""
+    """ipmi_sim on loopback. Its records are a temperature, one supply at 50 W, and "Sys Power", which the test sets.
 
-    def __init__(self, folder, watts=300):
+    `sensors` gives others instead: the watts of each name, or None for one that has no reading.
+    """
+
+    def __init__(self, folder, watts=300, sensors=None):
         self._folder, self.port, self.guest_port = folder, _free_port(socket.SOCK_DGRAM), _free_port(socket.SOCK_STREAM)
-        put(folder / "other", 50)
-        self.set(watts)
         lan = ["startlan 1", f"addr 127.0.0.1 {self.port}", "priv_limit admin", f"guid {'a1' * 16}"]
         lan += [f"allowed_auths_{level} md5" for level in ("callback", "user", "operator", "admin")]
         lan += ["endlan", f"serial 15 127.0.0.1 {self.guest_port} codec VM", "startnow false"]
         lan += [f'user 2 true "meter" "{PASSWORD}" user 10 md5']
         put(folder / "lan.conf", "\n".join(['name "bmc"', "set_working_mc 0x20", *lan]))
         commands = ["mc_setbmc 0x20", "mc_add 0x20 0 no-device-sdrs 0x23 9 8 0x9f 0x1291 0xf02"]
-        sensors = (("Inlet", 1, "other"), ("PS1 Output", 6, "other"), ("Sys Power", 6, "watts"))
-        for number, (name, unit, file) in enumerate(sensors, 1):
+        sensors = {"Inlet": 50} | (sensors or {"PS1 Output": 50, "Sys Power": watts})
+        for number, (name, value) in enumerate(sensors.items(), 1):
+            put(folder / name, value or 0)
+            scanning = "no-scanning" if value is None else "scanning"
             commands += [
-                f'sensor_add 0x20 0 {number} 0x0b 0x01 poll 20 file "{folder / file}" div=2',
-                f"sensor_set_event_support 0x20 0 {number} enable scanning per-state" + f" {'0' * 15}" * 4,
-                f"main_sdr_add 0x20 {_sensor_record(number, name, unit)}",
+                f'sensor_add 0x20 0 {number} 0x0b 0x01 poll 20 file "{folder / name}" div=2',
+                f"sensor_set_event_support 0x20 0 {number} enable {scanning} per-state" + f" {'0' * 15}" * 4,
+                f"main_sdr_add 0x20 {_sensor_record(number, name, 1 if name == 'Inlet' else 6)}",
             ]
         put(folder / "sim.emu", "\n".join([*commands, "mc_enable 0x20"]))
         self.settings = {"energy": "ipmi", "ipmi_host": "127.0.0.1", "ipmi_port": self.port}
@@ -132,7 +143,7 @@ class SimulatedBmc:
         self.start()
 
     def set(self, watts):
-        put(self._folder / "watts", watts)
+        put(self._folder / "Sys Power", watts)
 
     def start(self):
         command = ["ipmi_sim", "-c", "lan.conf", "-f", "sim.emu", "-s", ".", "-n", "-p"]
@@ -150,7 +161,7 @@ def climb(node, step, set_watts):
     The power moves on only once the node's meter has seen it, and by 2% at most, so the bounds hold under any load.
     """
     before = time.monotonic()
-    step.start()
+    step.start(Subject("step"))
     times, levels = [time.monotonic()], range(300, 424, 6)
     for watts in levels:
         set_watts(watts)

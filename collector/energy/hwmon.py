@@ -1,0 +1,100 @@
+"""The power and energy files in /sys/class/hwmon. An ACPI meter is often a BMC in disguise, so none is read here."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jobacct.collector.config import Settings
+from jobacct.collector.energy.scope import NODE, joined_scope
+from jobacct.collector.energy.source import BadReadingError, Counter, NoSensorError, Sample, read_label
+from jobacct.collector.host.folders import names_in, sysfs
+
+# Most power files belong to a GPU, a fan or one supply, so only these are found unasked.
+_METERS = ("power_meter/power1_average", "aem/energy1_input")
+_SCOPES = dict.fromkeys(_METERS, NODE) | dict.fromkeys(("amdgpu", "nouveau", "i915", "xe"), "gpu")
+_SCOPES |= dict.fromkeys(("amd_energy", "amd_hsmp_hwmon", "fam15h_power", "zenpower"), "cpu")
+# NVIDIA Grace's meters of one socket, by the first word of their label: how deep each lies within the others, and
+# what it covers.
+_GRACE = {"module": (0, "cpu+dram+gpu"), "grace": (1, "cpu+dram"), "cpu": (2, "cpu"), "sysio": (2, "cpu")}
+
+
+class _File(NamedTuple):
+    path: str
+    sensor: str  # as CHIP/FILE
+    scope: str | None
+    socket: str | None = None
+    depth: int = 0
+
+
+def _describe(path: str, chip: str, sensor: str) -> _File:
+    if label := re.fullmatch(r"(\w+) .*socket (\d+)", read_label(f"{path.rpartition('_')[0]}_oem_info").lower()):
+        depth, scope = _GRACE.get(label[1], (len(_GRACE), None))
+        return _File(path, sensor, scope, label[2], depth)
+    return _File(path, sensor, _SCOPES.get(f"{chip}/{os.path.basename(path)}") or _SCOPES.get(chip))
+
+
+def _find(root: str, sensor: str) -> list[_File]:
+    chip, _, file = sensor.partition("/")
+    if not re.fullmatch(r"power\d+_(input|average)|energy\d+_input", file):
+        return []
+    found = []
+    for entry in sorted(names_in(root)):
+        # Drivers older than hwmon's present interface, ACPI's among them, keep their files on the device.
+        for folder in (f"{root}/{entry}", f"{root}/{entry}/device"):
+            name, path = read_label(f"{folder}/name") or read_label(f"{root}/{entry}/name"), f"{folder}/{file}"
+            name = "aem" if name in ("aem1", "aem2") else name
+            if chip in (entry, name) and os.path.isfile(path) and os.access(path, os.R_OK):
+                found.append(_describe(path, name, sensor))
+                break
+    return found
+
+
+def _listed(root: str, sensors: Sequence[str]) -> list[_File]:
+    files: dict[str, _File] = {}
+    for sensor in sensors:
+        if not (found := _find(root, sensor)):
+            raise NoSensorError(
+                f"there is no readable {sensor!r} in {root}",
+                "in hwmon_sensors, write a chip's name and a power or energy file, as in pmbus/power1_input",
+            )
+        files |= {file.path: file for file in found}
+    return list(files.values())
+
+
+def _unasked(root: str) -> list[_File]:
+    files = next(filter(None, (_find(root, sensor) for sensor in _METERS)), None)
+    if not files:
+        raise NoSensorError(
+            f"there is no meter of the node or its sockets in {root}",
+            "run 'modprobe acpi_power_meter', or name the files in hwmon_sensors",
+        )
+    whole = [file for file in files if file.socket is None]
+    if len(whole) > 1:  # nothing says whether they overlap
+        return [whole[0]._replace(scope=None)]
+    return whole or files
+
+
+class Hwmon:
+    def __init__(self, settings: Settings) -> None:
+        root = sysfs("class/hwmon")
+        files = _listed(root, settings.hwmon_sensors) if settings.hwmon_sensors else _unasked(root)
+        files = [file for file in files if all(file.depth <= it.depth for it in files if it.socket == file.socket)]
+        self.paths = [file.path for file in files]
+        self.scope = joined_scope(file.scope for file in files)
+        self._detail = "+".join(dict.fromkeys(file.sensor for file in files))
+        kinds = {os.path.basename(path).startswith("energy") for path in self.paths}
+        if len(kinds) > 1:
+            raise NoSensorError("hwmon_sensors mixes power and energy files", "name one kind")
+        self._counts = kinds.pop()
+
+    def sample(self, texts: Sequence[str]) -> Sample:
+        """From what each of `paths` holds."""
+        values = {}
+        for path, text in zip(self.paths, texts, strict=True):
+            if not text.isdecimal():
+                raise BadReadingError(f"{path} cannot be read, or does not hold a number")
+            values[path] = int(text)
+        if self._counts:
+            return Sample(None, {path: Counter(value) for path, value in values.items()}, self._detail, self.scope)
+        return Sample(sum(values.values()) / 1e6, None, self._detail, self.scope)
