@@ -38,7 +38,17 @@ def _installation():
     (folder / "jobacct").mkdir()
     site = Path(importlib.util.find_spec("psutil").origin).parents[1]
     wanted = {folder / "jobacct" / name: _CHECKOUT / name for name in ("bpf", "cgroup", "collector")}
-    for pattern in ("psutil", "pyroute2", "cffi", "_cffi_backend*", "rich", "jinja2", "markupsafe", "pygments"):
+    for pattern in (
+        "psutil",
+        "pyroute2",
+        "cffi",
+        "_cffi_backend*",
+        "rich",
+        "jinja2",
+        "markupsafe",
+        "pygments",
+        "pynvml.py",
+    ):
         wanted |= {folder / source.name: source for source in site.glob(pattern)}
     for target, source in wanted.items():
         if _open_to_all(source.parent):  # a link keeps the byte code, which counts in the guest
