@@ -1,10 +1,14 @@
 """Typed readers for a cgroup's files, in the kernel's words and units. None means absent, never zero."""
 
+import contextlib
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from jobacct.cgroup.group import Cgroup, read_file
+
+_IO_KEYS = ("rbytes", "wbytes")
 
 
 class CpuStat(NamedTuple):
@@ -27,6 +31,7 @@ class MemoryStat(NamedTuple):
     sock: int | None
     slab_unreclaimable: int | None
     slab_reclaimable: int | None
+    file_dirty: int | None
 
 
 class MemoryEvents(NamedTuple):
@@ -37,6 +42,15 @@ class MemoryEvents(NamedTuple):
 class IoStat(NamedTuple):
     rbytes: int
     wbytes: int
+    rbytes_exact: bool  # False: a disk is used both directly and through a stack, and the two are told apart by a model
+    wbytes_exact: bool
+
+
+class _Stack(NamedTuple):
+    """What lies below a dm or md device."""
+
+    disks: dict[str, bool]  # whether it has the whole of each, which then has no other user
+    copies: bool  # a write may go to more than one
 
 
 class Stall(NamedTuple):
@@ -89,22 +103,50 @@ def read_io_stat(cgroup: Cgroup, sysfs: str = "/sys") -> IoStat | None:
             key, equals, value = word.partition("=")
             if not equals:
                 device = word
-            elif device and key in IoStat._fields and value.isdecimal():
-                rows.setdefault(device, [0, 0])[IoStat._fields.index(key)] += int(value)
+            elif device and key in _IO_KEYS and value.isdecimal():
+                rows.setdefault(device, [0, 0])[_IO_KEYS.index(key)] += int(value)
     busy = {device: row for device, row in rows.items() if any(row)}
-    lower = {below for device in busy for below in _devices_below(f"{sysfs}/dev/block/{device}")}
-    top = [row for device, row in busy.items() if device not in lower]
-    return IoStat(sum(row[0] for row in top), sum(row[1] for row in top))
+    stacks = {device: _stack_below(f"{sysfs}/dev/block/{device}", busy) for device in busy}
+    rbytes, rbytes_exact = _count_once({device: row[0] for device, row in busy.items()}, stacks, writing=False)
+    wbytes, wbytes_exact = _count_once({device: row[1] for device, row in busy.items()}, stacks, writing=True)
+    return IoStat(rbytes, wbytes, rbytes_exact, wbytes_exact)
 
 
-def _devices_below(folder: str) -> list[str]:
-    found = []
-    try:
+def _count_once(rows: Mapping[str, int], stacks: Mapping[str, _Stack], writing: bool) -> tuple[int, bool]:
+    """Take from each disk's row what a stack can have passed to it. Some drivers pass on bytes without their cgroup,
+    so what is left is certain only if it is nothing, and the rows matched."""
+    left, touched, unmatched = dict(rows), set(), set()
+    for device, (disks, copies) in sorted(stacks.items(), key=lambda item: len(item[1].disks)):
+        shared = {disk for disk, is_whole in disks.items() if rows[device] and rows[disk] and not is_whole}
+        touched |= shared
+        for legs in [[disk] for disk in disks] if copies and writing else [sorted(disks, key=shared.__contains__)]:
+            passed = rows[device]
+            for disk in legs:
+                left[disk], passed = max(left[disk] - passed, 0), max(passed - left[disk], 0)
+            unmatched |= shared.intersection(legs if passed else ())
+    held = {disk for stack in stacks.values() for disk, is_whole in stack.disks.items() if is_whole}
+    return sum(left[disk] for disk in left.keys() - held), not (unmatched or any(left[disk] for disk in touched))
+
+
+def _stack_below(folder: str, busy: Collection[str]) -> _Stack:
+    """The nearest of the `busy` devices below this one."""
+    disks, copies = {}, not re.match("raid0|linear|$", _attribute(f"{folder}/md/level"))
+    with contextlib.suppress(OSError):
         for name in os.listdir(f"{folder}/slaves"):
             below = os.path.realpath(f"{folder}/slaves/{name}")
-            if os.path.exists(f"{below}/partition"):  # io.stat names whole disks
-                below = os.path.dirname(below)
-            found += [read_file(f"{below}/dev").strip(), *_devices_below(below)]
+            copies |= bool(re.search(r"_[mr]image_\d+$", _attribute(f"{below}/dm/name")))  # LVM's mirrors and RAID
+            is_whole = not os.path.exists(f"{below}/partition")
+            below = below if is_whole else os.path.dirname(below)  # io.stat names whole disks
+            if (device := _attribute(f"{below}/dev")) in busy:
+                disks[device] = is_whole
+            else:
+                further = _stack_below(below, busy)
+                disks, copies = disks | further.disks, copies or further.copies
+    return _Stack(disks, copies)
+
+
+def _attribute(path: str) -> str:
+    try:
+        return read_file(path).strip()
     except OSError:
-        pass
-    return found
+        return ""

@@ -11,6 +11,7 @@ from jobacct.collector.core.record import StepRecord, Usage
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.folders import sysfs
 from jobacct.collector.host.shares import Known
+from jobacct.collector.step.block_io import BLOCK_KEYS, block_figures
 from jobacct.collector.step.memory_account import MemoryAccount
 from jobacct.collector.trackers.base import ScopeReading, has_memcg
 from jobacct.collector.trackers.table import ProcessTable, Scope
@@ -22,7 +23,9 @@ _LEVELS = frozenset(merged_by("latest"))
 _TRACKERS_COUNTERS = [key for key in COUNTERS if key.startswith(("io.", "processes.count"))]
 
 
-def cgroup_figures(cgroup: Cgroup, with_pressure: bool, memory: MemoryStat | None = None) -> Figures:
+def cgroup_figures(
+    cgroup: Cgroup, with_pressure: bool, memory: MemoryStat | None = None, dirtied_bytes: float = 0
+) -> Figures:
     """Empty if the cgroup has gone."""
     cpu = readers.read_cpu_stat(cgroup)
     if cpu.usage_usec is None:
@@ -35,8 +38,6 @@ def cgroup_figures(cgroup: Cgroup, with_pressure: bool, memory: MemoryStat | Non
         )
     times.pop("pressure.cpu_full_s", None)
     counts: dict[str, float | None] = {key: None if usec is None else usec / 1e6 for key, usec in times.items()}
-    if io := readers.read_io_stat(cgroup):
-        counts["io.block_read_bytes"], counts["io.block_write_bytes"] = io
     memory = memory or readers.read_memory_stat(cgroup)
     if memory.anon is not None:
         counts["memory.cache_bytes"] = None if memory.file is None else max(memory.file - (memory.shmem or 0), 0)
@@ -50,7 +51,7 @@ def cgroup_figures(cgroup: Cgroup, with_pressure: bool, memory: MemoryStat | Non
     if memory.anon is not None:
         figures["memory.current_bytes"] = memory.anon + (memory.shmem or 0), "sampled"
         figures["memory.shared_bytes"] = memory.shmem or 0, "sampled"
-    return figures
+    return figures | block_figures(cgroup, memory, dirtied_bytes)
 
 
 class Account:
@@ -91,9 +92,9 @@ class Account:
             blind = bool(cgroup) and (self.adopted or (self._had_memcg and not stat))
             self.memory.update(figures, earlier, stat, blind, table, known)
         self._weigh_frequency(figures, reading.busy_cpus)
-        for key in _NEVER_FALL:
+        for key in (*_NEVER_FALL, *BLOCK_KEYS):
             if key in earlier and key in figures and figures[key][0] < earlier[key][0]:
-                figures[key] = earlier[key][0], figures[key][1]
+                figures[key] = earlier[key][0], "attributed" if key in BLOCK_KEYS else figures[key][1]
         for peak, level in PEAKS.items():
             seen = [some[key][0] for some, key in ((figures, peak), (figures, level), (earlier, peak)) if key in some]
             if peak in figures:
@@ -105,7 +106,7 @@ class Account:
 
     def _overlay(self, figures: Figures, cgroup: Cgroup, stat: MemoryStat | None) -> bool:
         """False if the cgroup has gone."""
-        own = cgroup_figures(cgroup, self.scope.rank is None, stat)
+        own = cgroup_figures(cgroup, self.scope.rank is None, stat, figures.get("io.block_write_bytes", (0,))[0])
         if not own:
             self.vanished = True
             figures |= {key: (value, "sampled") for key, (value, _) in self.figures.items() if key not in figures}

@@ -2,8 +2,7 @@ import pytest
 
 from jobacct.cgroup import readers
 from jobacct.cgroup.group import Cgroup
-
-MIB = 1 << 20
+from tests.support.sensors import put
 
 
 @pytest.fixture
@@ -15,7 +14,7 @@ def cgroup(tmp_path):
 
 def test_absent_is_none(cgroup):
     assert readers.read_cpu_stat(cgroup) == (None,) * 4
-    assert readers.read_memory_stat(cgroup) == (None,) * 12
+    assert readers.read_memory_stat(cgroup) == (None,) * 13
     assert readers.read_number(cgroup, "memory.peak") is None
     assert readers.read_io_stat(cgroup) is None
     assert readers.read_pressure(cgroup, "io") == (None, None)
@@ -28,7 +27,7 @@ def test_keys_are_matched_whole_and_in_any_order(cgroup, tmp_path):
     (tmp_path / "memory.max").write_text("max\n")
     (tmp_path / "pids.peak").write_text("12\n")
     (tmp_path / "cpu.pressure").write_text("some avg10=0.00 avg60=0.00 avg300=0.00 total=42\n")
-    assert readers.read_memory_stat(cgroup) == (10, None, 30, None, 9, *[None] * 7)
+    assert readers.read_memory_stat(cgroup) == (10, None, 30, None, 9, *[None] * 8)
     assert readers.read_cpu_stat(cgroup) == (5, 3, 2, None)
     assert readers.read_memory_events(cgroup) == (1, 2)
     assert (readers.read_number(cgroup, "memory.max"), readers.read_number(cgroup, "pids.peak")) == (None, 12)
@@ -39,22 +38,53 @@ def test_odd_io_rows_spoil_no_others(cgroup, tmp_path):
     rows = "7:0 7:1 8:0 rbytes=1 wbytes=2 rios=1\n(unknown) rbytes=10 wbytes=x\n8:32 \n\n"
     rows += "8:16 rbytes=100 wbytes=200 cost.vrate=1.5\n"
     (tmp_path / "io.stat").write_text(rows)
-    assert readers.read_io_stat(cgroup, str(tmp_path)) == (111, 202)
+    assert readers.read_io_stat(cgroup, str(tmp_path)) == (111, 202, True, True)
 
 
-def test_a_stack_of_devices_counts_once(cgroup, tmp_path):
-    (tmp_path / "dev/block").mkdir(parents=True)
-    devices = {"dm-0": "253:0", "md0": "9:0", "sda": "8:0", "sda/sda1": "8:1", "sdb": "8:16", "sdc": "8:32"}
-    for name, number in devices.items():
-        (tmp_path / name / "slaves").mkdir(parents=True)
-        (tmp_path / name / "dev").write_text(f"{number}\n")
-        (tmp_path / "dev/block" / number).symlink_to(tmp_path / name)
-    (tmp_path / "sda/sda1/partition").write_text("1\n")
-    for index, (upper, lower) in enumerate([("dm-0", "md0"), ("md0", "sda/sda1"), ("md0", "sdb")]):
-        (tmp_path / upper / f"slaves/{index}").symlink_to(tmp_path / lower)
-    rows = [f"{number} rbytes=0 wbytes={100 * MIB}\n" for number in ("8:0", "8:16", "9:0", "253:0")]
-    (tmp_path / "io.stat").write_text("".join(rows) + "8:32 rbytes=5 wbytes=0\n")
-    assert readers.read_io_stat(cgroup, str(tmp_path)) == (5, 100 * MIB)
+LVM, STRIPES = {"dm-0": "sda1"}, {"md0": "raid0 sda1 sdb1"}
+MIRROR, DEEP = {"md0": "raid1 sda1 sdb1"}, {"dm-0": "md0", "md0": "raid1 sda1 sdb"}
+LVM_MIRROR = {"dm-0": "lv_rimage_0 lv_rimage_1", "lv_rimage_0": "sda1", "lv_rimage_1": "sdb1"}
+
+
+@pytest.mark.parametrize(
+    ("stacks", "rows", "read", "written"),
+    [
+        (LVM, "dm-0 4 0, sda 4 100000", 4, 100000),
+        (LVM, "dm-0 4 8, sda 4 8", 4, 8),
+        (LVM, "dm-0 4 8, sda 54 100008", "about 54", "about 100008"),
+        (LVM, "dm-0 4 100, sda 4 0", 4, 100),
+        (LVM, "dm-0 4 100, sda 4 30", 4, "about 100"),
+        ({"dm-0": "sda"}, "dm-0 0 100, sda 7 130", 0, 100),
+        (LVM | {"dm-1": "sda1"}, "dm-0 0 100, dm-1 0 20, sda 0 120", 0, 120),
+        (STRIPES, "md0 10 100, sda 5 50, sdb 5 50", 10, 100),
+        (STRIPES, "md0 10 100, sda 5 80, sdb 5 50", 10, "about 130"),
+        ({"dm-0": "sda1 sdb"}, "dm-0 0 100, sda 0 80, sdb 0 50", 0, "about 130"),
+        (MIRROR, "md0 10 100, sda 7 100, sdb 3 100", 10, 100),
+        (MIRROR, "md0 10 100, sda 27 130, sdb 3 100", "about 30", "about 130"),
+        (LVM_MIRROR, "dm-0 0 100, lv_rimage_0 0 100, lv_rimage_1 0 100, sda 0 100, sdb 0 100", 0, 100),
+        (LVM_MIRROR, "dm-0 0 100, sda 0 100, sdb 0 100", 0, 100),
+        (DEEP, "dm-0 0 100, md0 0 100, sda 0 100, sdb 0 100, sdc 5 0", 5, 100),
+        (DEEP, "dm-0 0 100, sda 0 130, sdb 0 100", 0, "about 130"),
+    ],
+)
+def test_a_stack_counts_once_and_hides_no_other_use_of_its_disks(cgroup, tmp_path, stacks, rows, read, written):
+    """Names stand for device numbers. Each disk has a partition."""
+    (devices := tmp_path / "dev/block").mkdir(parents=True)
+    for name in ("sda", "sdb", "sdc", *stacks):
+        for file in ("dev", f"{name}1/partition", "dm/name"):
+            put(devices / name / file, name)
+        (devices / name / "slaves").mkdir()
+    for name, words in stacks.items():
+        for word in words.split():
+            if word.startswith("raid"):
+                put(devices / name / "md/level", word)
+            else:
+                below = f"{word[:3]}/{word}" if word in ("sda1", "sdb1") else word
+                (devices / name / "slaves" / word).symlink_to(devices / below)
+    lines = ("{} rbytes={} wbytes={}\n".format(*row.split()) for row in rows.split(", "))
+    (tmp_path / "io.stat").write_text("".join(lines))
+    io = readers.read_io_stat(cgroup, str(tmp_path))
+    assert [n if exact else f"about {n}" for n, exact in zip(io[:2], io[2:], strict=True)] == [read, written]
 
 
 def test_a_process_of_another_namespace_is_never_pid_0(cgroup, tmp_path):
