@@ -13,6 +13,7 @@ from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.slurm.codec import aggregate_as_slurm, pack
 from jobacct.collector.core.slurm.convert import from_step, to_step
 from jobacct.collector.core.slurm.files import LARGEST_FILE, AnyRecord, parse_records
+from jobacct.collector.core.slurm.gpu_tres import GPU_TRES
 from jobacct.collector.core.slurm.record import AcctRecord, aggregate
 from jobacct.collector.core.slurm.stats import stats_strings
 from jobacct.collector.core.slurm.wire import DEFAULT_RELEASE, parse_release
@@ -53,7 +54,10 @@ def main(args: argparse.Namespace) -> int:
     outputs = {}
     any_packed = any(isinstance(record, AcctRecord) for record in records)
     if any_packed or args.pack is not None:
-        accounts = [r if isinstance(r, AcctRecord) else from_step(step) for r, step in zip(records, steps, strict=True)]
+        tables = (record.tres_table or () for record in records if isinstance(record, AcctRecord))
+        table = next((rows for rows in tables if any(row.label in GPU_TRES for row in rows)), None)  # for their ids
+        pairs = zip(records, steps, strict=True)
+        accounts = [r if isinstance(r, AcctRecord) else from_step(step, tres_table=table) for r, step in pairs]
         exact = aggregate(accounts)
         if any_packed and exact:  # all that is known of their tasks
             document["slurm"] = {key: text for key, text in stats_strings(exact).items() if not key.endswith("_ave")}

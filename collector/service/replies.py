@@ -9,6 +9,7 @@ from jobacct.collector.core.ending import wall_s
 from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.packets import Pair, pack_fields
 from jobacct.collector.core.record import StepRecord
+from jobacct.collector.core.slurm.gpu_tres import GpuUse
 from jobacct.collector.energy.meter import Reading
 
 Refusal = Literal["version", "malformed", "unknown-step", "exists", "denied", "limit", "unavailable"]
@@ -17,6 +18,7 @@ _PIECE_BYTES = 64 << 10
 _AS_THEY_ARE = (
     *("cpu.frequency_khz", "io.read_bytes", "io.write_bytes", "processes.running", "memory.major_faults"),
     *("memory.current_bytes", "memory.peak_bytes", "memory.virtual_bytes", "memory.virtual_peak_bytes"),
+    *(f"gpu.{name}" for name in GpuUse._fields),
 )
 _FOLLOWED = ("cpu.user_s", "memory.peak_bytes", "io.read_bytes", "io.write_bytes", "processes.running")
 

@@ -160,7 +160,7 @@ def test_a_controller_taken_away_is_not_read_as_zero(scratch):
         for folder in (Path(before.container.path), Path(before.container.path).parent):
             (folder / "cgroup.subtree_control").write_text("-io")
         after = gather.record()
-    assert [record.quality.sources["io.block_write_bytes"] for record in (before, after)] == ["exact", "attributed"]
+    assert [record.quality.sources["io.block_read_bytes"] for record in (before, after)] == ["exact", "attributed"]
     assert near(after.io.block_write_bytes, 8 * MIB, 0.02)
 
 

@@ -34,6 +34,9 @@ FIGURES = {
     **{"io.read_bytes": 5, "io.write_bytes": 6, "processes.running": 0, "complete": 1},
     **{"energy.mj": 7000, "energy.job_mj": 9000, "energy.node_mj": 20000, "energy.metered_ms": 100},
 }
+GPU_TRES, GPUMEM, GPUUTIL = {"WITH_GPU_TRES": "1"}, 1002, 1001
+GPU_FIGURES = {"gpu.memory_bytes": 100 * MIB, "gpu.memory_peak_bytes": 300 * MIB}
+GPU_FIGURES |= {"gpu.busy_percent": 150, "gpu.busy_peak_percent": 150}
 
 
 @pytest.fixture(scope="module")
@@ -206,8 +209,6 @@ def test_tasks_exits_cost_linear_work(built, top, sockets, together, orphans):
         ({"params": f"{PATIENT},OverMemoryKill"}, 3),
         ({"AcctGatherInterconnectType": "acct_gather_interconnect/sysfs"}, 3),
         ({"AcctGatherEnergyType": "acct_gather_energy/another"}, 3),
-        ({"env": {"WITH_GPU_TRES": "1"}}, 3),
-        ({"env": {"WITH_GPU_TRES": "1"}, "params": f"{PATIENT},DisableGPUAcct"}, 1),
     ],
 )
 def test_the_stock_poll_runs_too_where_the_site_needs_it(built, top, sockets, settings, scans):
@@ -216,6 +217,39 @@ def test_the_stock_poll_runs_too_where_the_site_needs_it(built, top, sockets, se
         stepd.tick()
         ended = stepd.finish()
     assert (ended.scans, peak(ended)) == (scans, MOCK_PEAK)
+
+
+def gpu_tres(poll):
+    return [(tally.total, tally.max.value) for tally in (poll.record.tres(tres).input for tres in (GPUMEM, GPUUTIL))]
+
+
+@pytest.mark.parametrize(("step", "counted"), [("0", 2), ("extern", 1)])
+def test_gpu_tres_are_each_task_s_highest_and_need_no_scan(built, top, sockets, step, counted):
+    figures = FIGURES | GPU_FIGURES
+    with mock_service(sockets, lambda request: packet_of(sound_reply(request, figures))):
+        stepd = Stepd(built, top, sockets, ["cat"], tasks=2, step=step, params=PATIENT, env=GPU_TRES)
+        stepd.tick()
+        figures |= {"gpu.busy_percent": 20, "gpu.busy_peak_percent": 60}
+        live, ended = stepd.sstat(), stepd.finish()
+    assert gpu_tres(live) == [(counted * 100 * MIB, 300 * MIB), (counted * 20, 150)]
+    assert step == "extern" or gpu_tres(ended) == [(600 * MIB, 300 * MIB), (300, 150)]
+    assert ended.scans == 1
+
+
+@pytest.mark.parametrize(
+    ("params", "figures", "ours", "scans"),
+    [
+        (",DisableGPUAcct", GPU_FIGURES, [False, False], 1),
+        ("", {}, [False, False], 2),
+        ("", {key: value for key, value in GPU_FIGURES.items() if "memory" in key}, [True, False], 2),
+        ("", GPU_FIGURES | {"gpu.busy_percent": 10**9}, [False, False], 2),
+    ],
+    ids=["disabled", "an older service", "no busy time", "nonsense"],
+)
+def test_gpu_tres_stay_slurm_s_own_where_we_have_none(built, top, sockets, params, figures, ours, scans):
+    with mock_service(sockets, lambda request: packet_of(sound_reply(request, FIGURES | figures))):
+        ended = Stepd(built, top, sockets, ["true"], params=PATIENT + params, env=GPU_TRES).finish()
+    assert ([bool(most) for _, most in gpu_tres(ended)], ended.scans) == (ours, scans)
 
 
 def changed(key, value):

@@ -2,7 +2,8 @@
  * What slurmstepd does with a gather plugin, on Slurm's own library and with no daemon.
  * Usage: stepd STOCK_PLUGIN STEP_CGROUP TASKS COMMAND..., with SLURM_CONF set. It makes STEP_CGROUP/user/task_N.
  *
- * With WAIT_FOR_CHILDREN set, a task ends when its cgroup is empty, as with srun's option.
+ * With WAIT_FOR_CHILDREN set, a task ends when its cgroup is empty, as with srun's option. WITH_GPU_TRES adds the TRES
+ * gres/gpu, gres/gpumem and gres/gpuutil, with the ids 1003, 1002 and 1001.
  *
  * The line "s" on its input polls as sstat does, and any other line as the timer does. At the end of its input the
  * tasks' input ends too. Each poll, and the step's end, prints "= CPU_SECONDS SCANS WAITED_MS FRAME": its own CPU time,
@@ -139,17 +140,17 @@ static void *serve(void *unused)
 
 static void start_slurm(const char *stock)
 {
-	static char *types[] = {"cpu", "mem", "energy", "node", "billing", "fs", "vmem", "pages", "gres"};
-	static slurmdb_tres_rec_t tres[9];
+	static char *types[] = {"cpu", "mem", "energy", "node", "billing", "fs", "vmem", "pages", "gres", "gres", "gres"};
+	static char *names[11] = {[5] = "disk", [8] = "gpu", "gpumem", "gpuutil"};
+	static slurmdb_tres_rec_t tres[11];
 	void (*start_stock)(long ticks_per_s);
 	void *table;
 
 	NEED(getenv("SLURM_CONF")); /* with no file, Slurm would ask DNS for a controller */
 	slurm_init(getenv("SLURM_CONF"));
 	table = slurm_list_create(NULL);
-	for (int i = 0; i < (getenv("WITH_GPU_TRES") ? 9 : 8); i++) {
-		tres[i] = (slurmdb_tres_rec_t){.id = i < 8 ? i + 1 : 1001, .type = types[i]};
-		tres[i].name = i == 5 ? "disk" : i == 8 ? "gpumem" : NULL;
+	for (int i = 0; i < (getenv("WITH_GPU_TRES") ? 11 : 8); i++) {
+		tres[i] = (slurmdb_tres_rec_t){.id = i < 8 ? i + 1 : 1011 - i, .type = types[i], .name = names[i]};
 		slurm_list_append(table, &tres[i]);
 	}
 	assoc_mgr_post_tres_list(table);

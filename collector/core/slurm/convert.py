@@ -5,37 +5,46 @@ from dataclasses import replace
 
 from jobacct.collector.core.record import Cpu, Energy, Io, Memory, Quality, StepRecord, Usage
 from jobacct.collector.core.slurm import tres
+from jobacct.collector.core.slurm.gpu_tres import GPU_TRES, gpu_use
 from jobacct.collector.core.slurm.record import AcctRecord, Extreme, Tally, TresUsage, add, microseconds, seconds
 from jobacct.collector.core.slurm.tres import DISK, ENERGY, MEM, PAGES, VMEM, Tres
 
 
 def from_usage(usage: Usage, *, live: bool = False, tres_table: Sequence[Tres] | None = None) -> AcctRecord:
-    """One task's record. Its memory totals are the current values if `live`, and otherwise the peaks."""
-    record = _task_record(usage, AcctRecord.new(usage.task_id, usage.node_id, tres_table), live)
-    return record if usage.node_joules is None else record.with_energy(round(usage.node_joules))
+    """One task's record. Its totals of memory and GPU use are the current values if `live`, and otherwise the peaks."""
+    return _task_record(usage, AcctRecord.new(usage.task_id, usage.node_id, tres_table), live, None)
 
 
-def _task_record(usage: Usage, empty: AcctRecord, live: bool) -> AcctRecord:
+def _task_record(usage: Usage, empty: AcctRecord, live: bool, elapsed_s: float | None) -> AcctRecord:
+    use = gpu_use(usage.gpus, elapsed_s)
+    of_gpus = {(row.id, "input"): use.of(row.label) for row in empty.tres_table or () if row.label in GPU_TRES}
+
     def tally(slot: TresUsage, direction: tres.Direction) -> Tally:
-        peak = slot.input.max._replace(value=tres.task_figure(usage, slot.id, direction))
-        return Tally(peak, peak, tres.task_figure(usage, slot.id, direction, current=live))
+        now, highest = of_gpus.get((slot.id, direction)) or (
+            tres.task_figure(usage, slot.id, direction, current=current) for current in (True, False)
+        )
+        peak = slot.input.max._replace(value=highest)
+        return Tally(peak, peak, now if live else highest)
 
-    return AcctRecord(
+    record = AcctRecord(
         user_us=microseconds(usage.cpu.user_s),
         system_us=microseconds(usage.cpu.system_s),
         cpu_frequency_khz=usage.cpu.frequency_khz,
         usage=tuple(TresUsage(slot.id, tally(slot, "input"), tally(slot, "output")) for slot in empty.usage),
         tres_table=empty.tres_table,
     )
+    return record if usage.node_joules is None else record.with_energy(round(usage.node_joules))
 
 
-def from_step(step: StepRecord) -> AcctRecord:
+def from_step(step: StepRecord, *, tres_table: Sequence[Tres] | None = None) -> AcctRecord:
     """The aggregate of the step's tasks, with the step's own CPU times and energy."""
-    live, record = tres.is_live(step), AcctRecord.new()
+    live, record = tres.is_live(step), AcctRecord.new(tres=tres_table)
     if not step.tasks:
-        record = _task_record(Usage(cpu=step.cpu, memory=step.memory, io=step.io), record, live)
+        whole = Usage(cpu=step.cpu, memory=step.memory, io=step.io, gpus=step.gpus)
+        record = _task_record(whole, record, live, step.elapsed_s)
     for task in step.tasks:
-        record = add(record, from_usage(task, live=live))
+        empty = AcctRecord.new(task.task_id, task.node_id, tres_table)
+        record = add(record, _task_record(task, empty, live, step.elapsed_s))
     if step.cpu.user_s is not None and step.cpu.system_s is not None:
         record = replace(record, user_us=microseconds(step.cpu.user_s), system_us=microseconds(step.cpu.system_s))
     if step.cpu.frequency_khz is not None:  # readers divide by the tasks, and then get the mean weighted by CPU time

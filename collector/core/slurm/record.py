@@ -10,9 +10,8 @@ from resource import struct_rusage
 from typing import Any, NamedTuple, Self
 
 from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.slurm.gpu_tres import GPU_TRES
 from jobacct.collector.core.slurm.tres import ENERGY, MEM, PAGES, STANDARD_TRES, VMEM, Tres
-
-_GPU_GAUGES = ("gres/gpumem", "gres/gpuutil")
 
 
 class Extreme(NamedTuple):
@@ -105,7 +104,7 @@ class AcctRecord:
 
     def finished(self) -> Self:
         """One task's record as it ends: the totals of memory and of GPU use become their peaks."""
-        gauges = {MEM, VMEM, *(row.id for row in self.tres_table or () if row.label in _GPU_GAUGES)}
+        gauges = {MEM, VMEM, *(row.id for row in self.tres_table or () if row.label in GPU_TRES)}
         slots = (
             slot._replace(input=slot.input._replace(total=slot.input.max.value)) if slot.id in gauges else slot
             for slot in self.usage

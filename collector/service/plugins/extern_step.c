@@ -74,7 +74,7 @@ void poll_extern_step(const struct poll *poll, int file, bool with_stock)
 		shared.energy.mean_watts = 0;
 
 	get_all_times(poll, file, times);
-	if (with_stock || !complete || (has_energy && in_foreground()))
+	if (with_stock || !complete || lacks_gpu_tres(&last) || (has_energy && in_foreground()))
 		poll_stock(poll);
 	if (!complete)
 		take_stock_times(poll, file, times + count);
@@ -87,10 +87,13 @@ void poll_extern_step(const struct poll *poll, int file, bool with_stock)
 		if (!load_record(file, slurm_list_next(walk), &record))
 			continue;
 		set_times(&record, times[i]);
-		if (lasting)
+		if (lasting) {
 			put_usage(&record, &last, in_foreground() ? PEAK_LEVEL : live_level());
-		else
+			put_gpu_tres(&record, &last, in_foreground());
+		} else {
 			clear_usage(&record, complete ? NULL : &last, live_level());
+			clear_gpu_tres(&record, &last);
+		}
 		if (lasting && has_energy)
 			put_energy(&record, &shared.energy);
 		else if (energy_is_ours())

@@ -26,7 +26,6 @@ struct task_id {
 };
 
 static enum { LAUNCHING, SERVED, STOCK_ONLY } state;
-static bool has_gpu_tres;
 
 /* Without the SPANK plugin, it falls to us to announce the step. */
 static struct announcement step;
@@ -102,7 +101,6 @@ static bool begin(const struct poll *poll, int file)
 		announce_start(&step);
 	if (!find_step() || !load_record(file, first, &record))
 		return false;
-	has_gpu_tres = record.has_gpu_tres;
 	drop_record(&record);
 	return is_extern_step() || match_tasks(poll, file);
 }
@@ -113,7 +111,7 @@ static void poll_service(const struct poll *poll, int file)
 
 	if (!poll->profile && sstat_us && microseconds(CLOCK_MONOTONIC) - sstat_us < SSTAT_CACHE_US)
 		return;
-	(is_extern_step() ? poll_extern_step : poll_tasks)(poll, file, needs_stock_poll(has_gpu_tres));
+	(is_extern_step() ? poll_extern_step : poll_tasks)(poll, file, needs_stock_poll());
 	sstat_us = poll->profile ? 0 : microseconds(CLOCK_MONOTONIC);
 }
 

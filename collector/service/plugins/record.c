@@ -8,6 +8,7 @@
 #include <slurm/slurm.h>
 
 #include "record.h"
+#include "stock.h"
 
 /* Exported by libslurmfull, but in no installed header. */
 int jobacctinfo_setinfo(void *record, enum jobacct_data_type kind, void *data, uint16_t protocol);
@@ -19,6 +20,14 @@ int jobacctinfo_getinfo(void *record, enum jobacct_data_type kind, void *data, u
 
 enum offset { USER_TIME = 1, SYSTEM_TIME = 13, FREQUENCY = 25, JOULES = 29, TRES_IDS = 37 };
 enum array { MOST, MOST_NODE, MOST_TASK, LEAST, LEAST_NODE, LEAST_TASK, TOTAL, ARRAYS };
+
+static struct gpu_tres {
+	const char *name;
+	enum figure now, peak;
+	enum tres position; /* 0 unless the cluster accounts it */
+} gpu_tres[] = {{"gpumem", GPU_MEMORY, GPU_MEMORY_PEAK, 0}, {"gpuutil", GPU_BUSY, GPU_BUSY_PEAK, 0}};
+
+#define FOR_EACH_GPU_TRES(one) for (struct gpu_tres *one = gpu_tres; one < gpu_tres + 2; one++)
 
 static uint64_t get(const unsigned char *at, int bytes)
 {
@@ -66,6 +75,26 @@ int open_frame_file(void)
 	return memfd_create("jobacct", MFD_CLOEXEC);
 }
 
+/* An entry of the list ends with its id, its name and its type. Each string has its length before it. */
+static void find_gpu_tres(const struct record *record, const unsigned char *names, size_t size)
+{
+	FOR_EACH_GPU_TRES(one) {
+		size_t length = strlen(one->name) + 1;
+		unsigned char tail[32];
+		const unsigned char *found;
+
+		put(tail, 4, length);
+		memcpy(tail + 4, one->name, length);
+		put(tail + 4 + length, 4, sizeof("gres"));
+		memcpy(tail + 8 + length, "gres", sizeof("gres"));
+		if (!(found = memmem(names + 4, size - 4, tail, 8 + length + sizeof("gres"))))
+			continue;
+		for (uint32_t i = TRES_PAGES + 1; i < record->tres_count; i++)
+			if (get(record->frame + TRES_IDS + 4 + 4 * i, 4) == get(found - 4, 4))
+				one->position = i;
+	}
+}
+
 /* Drops the list of names, which lies between the head and the arrays. False for a layout that we do not know. */
 static bool take_frame(struct record *record, size_t length)
 {
@@ -80,7 +109,8 @@ static bool take_frame(struct record *record, size_t length)
 		return false;
 	names = frame + head_size(count);
 	names_size = length - frame_size(count) + 4;
-	record->has_gpu_tres = memmem(names, names_size, "gpumem", 7) || memmem(names, names_size, "gpuutil", 8);
+	if (accounts_gpus())
+		find_gpu_tres(record, names, names_size);
 	memmove(names + 4, names + names_size, 2 * ARRAYS * array_size(count));
 	put(names, 4, NO_VAL);
 	for (int i = 0; i < 2 * ARRAYS; i++)
@@ -211,6 +241,37 @@ void clear_usage(struct record *record, struct reading *heir, enum level level)
 		set_tres(record, ours[i].direction, ours[i].tres, is_level && level == STOCK_LEVEL ? total : UNKNOWN, UNKNOWN);
 	}
 	set_tres(record, IN, TRES_CPU, UNKNOWN, UNKNOWN);
+}
+
+bool lacks_gpu_tres(const struct reading *reading)
+{
+	FOR_EACH_GPU_TRES(one)
+		if (one->position && (reading->of[one->now] == UNKNOWN || reading->of[one->peak] == UNKNOWN))
+			return true;
+	return false;
+}
+
+void put_gpu_tres(struct record *record, const struct reading *reading, bool is_final)
+{
+	FOR_EACH_GPU_TRES(one) {
+		uint64_t now = reading->of[one->now], peak = larger(reading->of[one->peak], now);
+
+		if (!one->position || peak == UNKNOWN)
+			continue;
+		peak = larger(peak, get(slot(record, IN, MOST, one->position), 8));
+		if (now == UNKNOWN)
+			now = get(slot(record, IN, TOTAL, one->position), 8);
+		set_tres(record, IN, one->position, is_final ? peak : now, peak);
+	}
+}
+
+void clear_gpu_tres(struct record *record, struct reading *heir)
+{
+	FOR_EACH_GPU_TRES(one)
+		if (one->position && heir->of[one->peak] != UNKNOWN) {
+			heir->of[one->peak] = larger(heir->of[one->peak], get(slot(record, IN, MOST, one->position), 8));
+			set_tres(record, IN, one->position, UNKNOWN, UNKNOWN);
+		}
 }
 
 void put_energy(struct record *record, const struct energy *energy)

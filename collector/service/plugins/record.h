@@ -14,7 +14,6 @@ struct record {
 	void *slurms;
 	unsigned char *frame;	/* with no list of names */
 	uint32_t tres_count;
-	bool has_gpu_tres;
 };
 
 /* What a record's total of memory is. slurmd holds it against the limits of OverMemoryKill and VSizeFactor. */
@@ -36,6 +35,13 @@ uint64_t get_rank(const struct record *record);
 void put_usage(struct record *record, const struct reading *reading, enum level level);
 /* Leave it out of every maximum and sum, apart from its CPU times. Its figures first raise `heir`, if that is given. */
 void clear_usage(struct record *record, struct reading *heir, enum level level);
+
+/* Whether Slurm accounts gres/gpumem or gres/gpuutil and the reading lacks it. Known from the first `load_record`. */
+bool lacks_gpu_tres(const struct reading *reading);
+/* A peak only raises the record's. Without `is_final`, the totals are the current values. */
+void put_gpu_tres(struct record *record, const struct reading *reading, bool is_final);
+/* Those that `heir` has figures for, which they first raise. */
+void clear_gpu_tres(struct record *record, struct reading *heir);
 
 void put_energy(struct record *record, const struct energy *energy);
 /* Another record has the node's energy or, if `unknown`, none has. */

@@ -7,6 +7,7 @@
 #include "reply.h"
 
 #define MOST_WATTS 1000000
+#define MOST_GPUS 1024ULL
 #define SLACK_US 60000000 /* a cgroup is a little older than our first look at it */
 
 static const char *const keys[FIGURES] = {
@@ -27,6 +28,10 @@ static const char *const keys[FIGURES] = {
 	[NODE_MJ] = "energy.node_mj",
 	[NODE_WATTS] = "energy.node_watts",
 	[METERED_MS] = "energy.metered_ms",
+	[GPU_MEMORY] = "gpu.memory_bytes",
+	[GPU_MEMORY_PEAK] = "gpu.memory_peak_bytes",
+	[GPU_BUSY] = "gpu.busy_percent",
+	[GPU_BUSY_PEAK] = "gpu.busy_peak_percent",
 };
 
 /* At most 18 digits, so that no sum of a few overflows, and none is one of Slurm's marks for "unset". */
@@ -68,7 +73,9 @@ static bool is_possible(const struct reading *reading, long long age_us)
 	       within(of[MEMORY_PEAK], memory) && within(of[MEMORY], memory) &&
 	       within(of[MEMORY], of[MEMORY_PEAK]) && within(of[VIRTUAL], of[VIRTUAL_PEAK]) &&
 	       within(of[SHARE_MJ], most_mj) && within(of[JOB_MJ], most_mj) && within(of[NODE_MJ], most_mj) &&
-	       within(of[NODE_WATTS], MOST_WATTS);
+	       within(of[NODE_WATTS], MOST_WATTS) &&
+	       within(of[GPU_MEMORY], MOST_GPUS << 40) && within(of[GPU_MEMORY_PEAK], MOST_GPUS << 40) &&
+	       within(of[GPU_BUSY], MOST_GPUS * 100) && within(of[GPU_BUSY_PEAK], MOST_GPUS * 100);
 }
 
 static const char *value_of(const char *field, const char *key)

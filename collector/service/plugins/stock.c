@@ -67,14 +67,18 @@ void tell_of_fallback(bool answered)
 	told = true;
 }
 
-bool needs_stock_poll(bool has_gpu_tres)
+bool needs_stock_poll(void)
+{
+	return slurm_conf.job_acct_oom_kill || acct_gather_profile_g_is_active(ACCT_GATHER_PROFILE_TASK) ||
+	       is_set(slurm_conf.acct_gather_filesystem_type) || is_set(slurm_conf.acct_gather_interconnect_type) ||
+	       (is_set(slurm_conf.acct_gather_energy_type) && !energy_is_ours());
+}
+
+bool accounts_gpus(void)
 {
 	const char *params = slurm_conf.job_acct_gather_params;
 
-	return slurm_conf.job_acct_oom_kill || acct_gather_profile_g_is_active(ACCT_GATHER_PROFILE_TASK) ||
-	       is_set(slurm_conf.acct_gather_filesystem_type) || is_set(slurm_conf.acct_gather_interconnect_type) ||
-	       (is_set(slurm_conf.acct_gather_energy_type) && !energy_is_ours()) ||
-	       (has_gpu_tres && !(params && strcasestr(params, "DisableGPUAcct")));
+	return !(params && strcasestr(params, "DisableGPUAcct"));
 }
 
 long max_age_ms(const struct poll *poll)

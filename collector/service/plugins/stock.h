@@ -22,7 +22,8 @@ void unload_stock(void);
 void poll_stock(const struct poll *poll);
 
 /* Whether the site's settings ask for something that only the stock poll does. */
-bool needs_stock_poll(bool has_gpu_tres);
+bool needs_stock_poll(void);
+bool accounts_gpus(void);
 bool energy_is_ours(void);
 /* A running task's total of memory stays the stock plugin's where Slurm kills by it. */
 enum level live_level(void);

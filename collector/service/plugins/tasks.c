@@ -244,6 +244,7 @@ static void write_task(int file, struct task *task, const struct reading *step, 
 	if (!load_record(file, task->record, &record))
 		return;
 	put_usage(&record, &task->reading, live_level());
+	put_gpu_tres(&record, &task->reading, task->reaped);
 	if (has_times(task))
 		set_times(&record, times_for(task, step));
 	if (energy_is_ours() && has_energy && energy_of(step, &energy))
@@ -271,12 +272,11 @@ void poll_tasks(const struct poll *poll, int file, bool with_stock)
 	/* Mean watts are not in a frame. The stock poll gets them from our energy plugin, and now has little to scan. */
 	if (reaping && whole && energy_is_ours() && energy_of(step, &shared.energy))
 		with_stock = true;
-	for (struct task *task = tasks; task < tasks + count; task++)
-		if (task->asked && !is_complete(task)) {
-			with_stock = true;
-			if (task->reaped)
-				tell_of_fallback(task->answered);
-		}
+	for (struct task *task = tasks; task < tasks + count; task++) {
+		with_stock |= task->asked && (!is_complete(task) || lacks_gpu_tres(&task->reading));
+		if (task->asked && task->reaped && !is_complete(task))
+			tell_of_fallback(task->answered);
+	}
 	if ((with_stock &= asking))
 		poll_stock(poll);
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from jobacct.collector import slurm
 from jobacct.collector.core.errors import InputError
-from jobacct.collector.core.record import Cpu, Energy, Io, Memory, StepRecord, Usage
+from jobacct.collector.core.record import Cpu, Energy, Gpu, Io, Memory, StepRecord, Usage
 from jobacct.collector.core.slurm.tres import CPU, DISK, ENERGY, MEM, PAGES, VMEM
 from jobacct.collector.slurm import AcctRecord, Extreme, Tally, Tres
 from tests.support.slurm_oracle import SITE_TRES, random_record
@@ -109,3 +109,20 @@ def test_every_public_name_is_in_the_manual():
     manual = (Path(__file__).parents[3] / "docs/slurm-compatibility.md").read_text()
     names = [*slurm.__all__, *(name for name in vars(AcctRecord) if not name.startswith("_"))]
     assert [name for name in names if not re.search(rf"`(\w+\.)?{name}\b", manual)] == []
+
+
+def test_gpu_tres_add_up_over_a_tasks_gpus_under_the_clusters_own_ids():
+    table = [*slurm.STANDARD_TRES, Tres(1002, "gres", "gpumem"), Tres(1001, "gres", "gpuutil")]
+    gpus = [Gpu("a", busy_s=8, memory_peak_bytes=300, busy_percent=10, memory_bytes=100)] * 2
+    tasks = [Usage(0, gpus=gpus), Usage(1, gpus=[]), Usage(2)]
+
+    def gpu_figures(record):
+        tallies = figures(slurm.unpack(slurm.pack(record)))[-1]
+        return tallies[1002][0], tallies[1001][0]
+
+    for state, totals in ("RUNNING", (200, 20)), ("COMPLETED", (600, 160)):
+        step = StepRecord(state=state, elapsed_s=10, tasks=tasks)
+        assert gpu_figures(slurm.from_step(step, tres_table=table)) == ((600, 0, totals[0]), (160, 0, totals[1]))
+    assert gpu_figures(slurm.from_usage(tasks[0], tres_table=table)) == ((600, 600, 600), (20, 20, 20))
+    assert gpu_figures(slurm.from_usage(tasks[2], tres_table=table)) == ((None,) * 3,) * 2
+    assert slurm.from_step(step).tres(1002).input.total is None
