@@ -36,6 +36,7 @@ _SETTINGS = (
     "tracker",
     "memory_peak",
     "energy",
+    "gpu",
     "history",
 )
 

@@ -95,6 +95,9 @@ class Settings:
     ipmi_password: str | None = _option(v.text, None, "TEXT", "its password; never a flag")
     ipmi_password_file: str | None = _option(v.path, None, "FILE", "a file that holds its password")
 
+    gpu: str = _one_of("auto|none|nvidia|amd", "whose GPUs are metered")
+    gpu_timeout: float = _option(v.seconds(0.05, 3600), 30.0, "SECONDS", "deadline for one call to a GPU's driver")
+
     def __init__(self) -> None:
         vars(self).update({key: option.default for key, option in OPTIONS.items()})
         self.mem_asked: int | None = None  # `mem` before the site's rules

@@ -11,6 +11,7 @@ class Subject(NamedTuple):
     key: str  # no other step has it, so one meter can find what another has for the step
     cgroup: str | None = None  # the folder of its v2 cgroup
     passive: bool = False  # leave sampling to the process's own meter, which outlasts the step
+    gpus: tuple[str, ...] | None = None  # the indexes or uuids of those that the scheduler gave it, if that is known
 
 
 class Meter(Protocol):

@@ -47,23 +47,32 @@ def parse_duration(value: str | float) -> float:
 
 
 class Frequency(NamedTuple):
-    """Sampling periods in seconds. 0 samples only at the end; None leaves the energy meter its own period."""
+    """Sampling periods in seconds. 0 samples only at the end; None leaves a meter its own period."""
 
     task: float = 30.0
     energy: float | None = None
+    gpu: float | None = None
 
 
 def parse_frequency(value: str | float) -> Frequency:
-    """`30`, `0.1` or `task=5,energy=1`."""
+    """`30`, `0.1` or `task=5,energy=1,gpu=0.5`."""
     periods: dict[str, float] = {}
     for item in str(value).lower().split(","):
-        match = re.fullmatch(r"\s*(?:(task|energy)\s*=\s*)?" + _NUMBER + r"s?\s*", item)
+        match = re.fullmatch(r"\s*(?:(task|energy|gpu)\s*=\s*)?" + _NUMBER + r"s?\s*", item)
         if not match or (match[1] or "task") in periods:
             raise InputError(f"{value!r} is not a sampling period: write seconds, as in 30, 0.1 or task=5,energy=1")
         period = periods[match[1] or "task"] = float(match[2])
         if period and not SHORTEST_PERIOD_S <= period <= 86400:
             raise InputError(f"a period of {period:g} s is out of range: use 0, or {SHORTEST_PERIOD_S} to 86400 s")
     return Frequency(**periods)
+
+
+def parse_gpus(ids: str | None, visible: str | None = None) -> tuple[str, ...] | None:
+    """From Slurm's list of indexes. CUDA's list, which counts from 0 in a confined job, is better if it has uuids."""
+    if ids is None or not re.fullmatch(r"(?:[\w/-]{1,96}(?:,[\w/-]{1,96}){0,255})?", ids, re.ASCII):
+        return None
+    words, uuids = tuple(dict.fromkeys(filter(None, ids.split(",")))), parse_gpus(visible) or ()
+    return uuids if len(uuids) == len(words) and all(word[:4] in ("GPU-", "MIG-") for word in uuids) else words
 
 
 def check_id(value: str | int, what: str) -> str:

@@ -1,11 +1,10 @@
 """The energy of the node's GPUs, for the meter that shares out the node's."""
 
 import json
-import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jobacct.collector.host.folders import runtime_dir
+from jobacct.collector.host.folders import names_in, runtime_dir
 
 
 class GpuJoules(NamedTuple):
@@ -21,8 +20,12 @@ class GpuJoules(NamedTuple):
 
 def read_totals() -> GpuJoules | None:
     """As the node's reader last published them. None where no GPU is metered. It never waits or raises."""
+    if not names_in(f"{runtime_dir()}/gpu"):
+        return None
+    from jobacct.collector.gpu.folder import GpuFolder, own_path
+
     try:
-        with open(os.path.join(runtime_dir(), "gpu/totals.json"), "rb") as file:
-            return GpuJoules(*json.load(file))
+        folder = GpuFolder(own_path())
+        return GpuJoules(*json.loads(folder.read("totals"))) if folder.reader().is_running() else None
     except (OSError, ValueError, TypeError):
         return None

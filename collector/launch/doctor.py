@@ -10,6 +10,7 @@ from jobacct.cgroup.group import Cgroup
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.energy.check import check_sources
+from jobacct.collector.gpu.check import check_gpus
 from jobacct.collector.host.folders import make_own_dir, state_dir
 from jobacct.collector.step.plan import Plan, new_job_id
 from jobacct.collector.step.step_cgroups import StepCgroups
@@ -60,6 +61,10 @@ def check_host(settings: Settings) -> Iterator[Check]:
         yield from findings
     for source in check_sources(settings):
         yield Check(f"energy {source.name}", source.usable, source.detail + " (chosen)" * source.chosen, source.fix)
+    try:
+        yield Check("gpus", True, check_gpus(settings))
+    except UnavailableError as error:
+        yield Check("gpus", False, error.cause, error.fix)
     try:
         yield Check("history", True, make_own_dir(state_dir()))
     except UnavailableError as error:

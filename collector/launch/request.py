@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError
-from jobacct.collector.core.units import check_id
+from jobacct.collector.core.units import check_id, parse_gpus
 from jobacct.collector.host.starter import Fields
 from jobacct.collector.host.users import User, find_user
 from jobacct.collector.launch.caller import Caller
@@ -61,7 +61,9 @@ def make_request(
         if in_srun:
             first_rank = (_number(environment.get("SLURM_PROCID")) or 0) * count
             node_id = _number(environment.get("SLURM_NODEID")) or 0
+        gpus = environment.get("SLURM_STEP_GPUS" if in_srun else "SLURM_JOB_GPUS")
         plan = plan._replace(
+            gpus=parse_gpus(gpus, environment.get("CUDA_VISIBLE_DEVICES")),
             job=environment["SLURM_JOB_ID"],
             step=step_id or (str(slurm_step) if in_srun else "batch"),
             node=environment.get("SLURMD_NODENAME"),

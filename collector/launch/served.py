@@ -299,4 +299,8 @@ def _opening(plan: Plan, step_id: str) -> Iterator[Pair]:
     yield from ((key, int(getattr(settings, key))) for key in ("oom_kill_step", "kill_on_bad_exit", "history"))
     yield from {"spool": settings.spool, "energy": int(settings.energy != "none")}.items()
     yield from {"tracker": None if settings.tracker == "auto" else settings.tracker}.items()
+    yield from {
+        "gpu": None if settings.gpu == "auto" else settings.gpu,
+        "gpus": ",".join(plan.gpus or ()) or None,
+    }.items()
     yield "news", int(bool(plan.observers))

@@ -10,7 +10,8 @@ from jobacct.collector.config.load import changed
 from jobacct.collector.config.settings import LIMITS
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.labels import labels_of, parse_tags
-from jobacct.collector.core.units import check_id
+from jobacct.collector.core.units import check_id, parse_gpus
+from jobacct.collector.gpu.detect import find_vendors
 from jobacct.collector.host import procfs
 from jobacct.collector.service.messages import whole_number
 from jobacct.collector.step.plan import Plan, new_job_id
@@ -92,6 +93,7 @@ def plan_of(claims: Claims, peer_uid: int, site: Settings) -> Plan:
         served=True,
         ring_bytes=_RING_BYTES,
         identity=identity,
+        gpus=parse_gpus(texts.get("gpus")),
     )
 
 
@@ -102,10 +104,13 @@ def _settings_of(claims: Claims, site: Settings) -> Settings:
         raise UnavailableError("the service copies its steps to no other spool folder than its own")
     if claims.is_set("history") and not site.history:
         raise UnavailableError("the service keeps no history")
+    if texts.get("gpu", "none") not in ("none", *find_vendors(site)):
+        raise UnavailableError("the service does not meter those GPUs")
     flags: dict[str, object] = dict.fromkeys((*LIMITS, "mem_percent", "mem_min", "mem_max_percent", "swap_percent"))
     flags |= {key: claims.is_set(key) for key in ("oom_kill_step", "kill_on_bad_exit")}
     flags |= {"history": site.history and bool(claims.number("history", 1))}
     flags |= {} if claims.number("energy", 1) else {"energy": "none"}
+    flags |= {"gpu": "none"} if texts.get("gpu") == "none" else {}
     settings = changed(site, flags | claims.limits())
     if 0 < (period_ms := claims.number("freq_ms", 30_000, 10**9)) < _SHORTEST_PERIOD_MS:
         raise UnavailableError(f"the service samples a step at most every {_SHORTEST_PERIOD_MS} ms", "ask for less")

@@ -20,6 +20,7 @@ from jobacct.collector.core.packets import LARGEST
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.energy.catalog import choose
 from jobacct.collector.energy.meter import EnergyMeter
+from jobacct.collector.gpu.detect import find_vendors
 from jobacct.collector.history.journal import policy_of
 from jobacct.collector.history.sender import Sender
 from jobacct.collector.history.writer import store_final
@@ -64,6 +65,7 @@ class Service:
         if settings.freq.energy is None and (source := choose(settings)) and source.quick:
             # A counter loses nothing between samples, and each sample reads every step's CPU time.
             settings.freq = settings.freq._replace(energy=max(settings.freq.task or _COUNTER_S, 1))
+        find_vendors(settings)  # or, with one that is named and absent, we would fail at every step
         self.settings = settings
         self.steps: dict[int, SlurmStep] = {}  # by cgroup id. Only the loop changes these two
         self.jobs: dict[str, NodeJob] = {}  # by folder

@@ -1,7 +1,7 @@
 """What the plugin would have said of a running step, found out from /proc and the cgroups.
 
-A job writes its own environment and arguments, so those give only ranks and the command. The job's id and owner come
-from what it cannot change. Reading them can hang on the job's page faults, so call this on the step's own thread.
+A job writes its own environment and arguments, so those give only ranks, GPUs and the command. The job's id and owner
+come from what it cannot change. Reading them can hang on the job's page faults, so call this on the step's own thread.
 """
 
 import contextlib
@@ -12,7 +12,9 @@ from collections.abc import Collection
 
 from jobacct.cgroup import readers
 from jobacct.cgroup.group import Cgroup
+from jobacct.collector.core.identity import ONE_NODE_STEPS
 from jobacct.collector.core.record import Limits
+from jobacct.collector.core.units import parse_gpus
 from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.service.messages import Facts, TaskFacts
@@ -35,7 +37,7 @@ def discover(site: Site, cgroup: Cgroup, owner: int | None) -> tuple[Facts | Non
         return None if owner is None else Facts(_job_id(site), owner, start), False
     tasks: dict[int, TaskFacts] = {}
     taken: set[str | None] = set()
-    node_id, waiting = 0, False
+    node_id, waiting, gpus = 0, False, None
     for pid in eldest:
         if (folder := task_folder(site, pid)) and folder in taken:
             continue
@@ -49,12 +51,13 @@ def discover(site: Site, cgroup: Cgroup, owner: int | None) -> tuple[Facts | Non
         if rank is not None:
             tasks.setdefault(rank, TaskFacts(rank, pid))
             node_id = _number(environment, b"SLURM_NODEID") or node_id
+            gpus = gpus or _gpus(environment, site)
     first = next(iter(tasks.values()), None)
     if first is None or (owner := _uid(first.pid) if owner is None else owner) is None:
         return None, waiting
     argv = tuple(procstat.read_argv(first.pid, _MOST_ARGV_BYTES)[0] or [statuses[first.pid].comm])
     start = _unix_s(statuses[first.pid].start_ticks)
-    return Facts(_job_id(site), owner, start, node_id, tuple(tasks.values()), argv), waiting
+    return Facts(_job_id(site), owner, start, node_id, tuple(tasks.values()), argv, gpus=gpus), waiting
 
 
 def task_folder(site: Site, pid: int) -> str | None:
@@ -115,6 +118,12 @@ def _environment(pid: int) -> bytes | None:
 def _number(environment: bytes, name: bytes) -> int | None:
     match = re.search(rb"\0%b=(\d{1,9})\0" % name, environment)
     return int(match[1]) if match else None
+
+
+def _gpus(environment: bytes, site: Site) -> tuple[str, ...] | None:
+    names = (b"SLURM_JOB_GPUS" if site.step in ONE_NODE_STEPS else b"SLURM_STEP_GPUS", b"CUDA_VISIBLE_DEVICES")
+    matches = (re.search(rb"\0%b=([^\0]*)\0" % name, environment) for name in names)
+    return parse_gpus(*(match and os.fsdecode(match[1]) for match in matches))
 
 
 def _unix_s(start_ticks: int) -> float:

@@ -6,6 +6,7 @@ from jobacct.collector.core.ending import Exits, TaskEnd
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.packets import VERSION, unpack_fields
 from jobacct.collector.core.record import Exit, Request, StepRecord
+from jobacct.collector.core.units import parse_gpus
 
 MOST_ASKED = 128  # tasks in one `read`, whose reply must fit in a packet
 
@@ -36,9 +37,10 @@ class Facts(NamedTuple):
     cpus: int | None = None
     mem_bytes: int | None = None
     identity: tuple[tuple[str, Any], ...] = ()  # more fields of the record, by name
+    gpus: tuple[str, ...] | None = None
 
     def is_of_same_step(self, other: "Facts") -> bool:
-        return all(getattr(self, key) == getattr(other, key) for key in ("job", "uid", "argv", "identity"))
+        return all(getattr(self, key) == getattr(other, key) for key in ("job", "uid", "argv", "identity", "gpus"))
 
     def command(self, with_arguments: bool) -> list[str]:
         return list(self.argv if with_arguments else self.argv[:1])
@@ -111,12 +113,15 @@ def _message(fields: dict[str, str], pairs: list[tuple[str, str]]) -> Message:
     tasks = tuple(_task(value) for key, value in pairs if key == "task")
     argv = tuple(value for key, value in pairs if key == "arg")
     request = Request(cpus or None, mem_mib << 20 if 0 < mem_mib < 2**40 else None, nodes=nodes or None)
+    gpus = parse_gpus(fields.get("gpus"), fields.get("visible_gpus"))
+    request.gpus = len(gpus or ()) or None
     identity = (
         *((key, fields[key]) for key in _TEXTS if fields.get(key)),
         *((key, whole_number(fields[key])) for key in _COUNTS if key in fields),
         ("request", request),
     )
     facts = Facts(str(job or ""), uid, start_us / 1e6, node_id, tasks, argv, request.cpus, request.mem_bytes, identity)
+    facts = facts._replace(gpus=gpus)
     return Message(fields["event"], fields["cgroup"], cgroup_id, sent_us / 1e6, facts, fields.get("launched") != "0")
 
 

@@ -306,6 +306,7 @@ class SlurmStep:
             job_folder=site.job_folder,
             spans_job=site.step in ("batch", "extern"),
             identity=facts.identity,
+            gpus=facts.gpus,
             earlier=earlier,
             sender=self._context.sender,
         )

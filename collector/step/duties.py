@@ -40,7 +40,8 @@ class Duties:
 
         fds = [fd for fd in (self._step.tracker.fileno(), server.fileno() if server else None) if fd is not None]
         deadlines = []
-        for duty in (answer, self._drain, self._notice_failures, self._enforce, self._sample, self._look):
+        meters = [self._step.gpus.tend] if self._step.gpus else []
+        for duty in (answer, self._drain, self._notice_failures, self._enforce, *meters, self._sample, self._look):
             try:
                 deadlines.append(duty())
             except Exception as error:  # the job goes on, and so does the rest of the work

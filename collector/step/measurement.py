@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from jobacct.collector.core.ending import lasting_notes
 from jobacct.collector.core.errors import UnavailableError
@@ -22,6 +23,7 @@ from jobacct.collector.core.record import (
     Usage,
 )
 from jobacct.collector.energy.step import StepMeter
+from jobacct.collector.gpu.detect import find_vendors
 from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.shares import Known
@@ -34,6 +36,9 @@ from jobacct.collector.step.step_memory import StepMemory
 from jobacct.collector.trackers.base import Setup, has_memcg
 from jobacct.collector.trackers.choice import open_tracker
 from jobacct.collector.trackers.table import ProcessTable, Scope
+
+if TYPE_CHECKING:
+    from jobacct.collector.gpu.meter import GpuMeter
 
 _COMMANDS_KEPT = 10
 _MOST_NOTES = 32
@@ -77,8 +82,9 @@ class Measurement:
         self._suspended_since: float | None = None
         self.observers = Observers(plan.observers, self.note)
         self.account = Account(Scope(cgroups.cgroup))
-        self._meters: list[Meter] = [StepMeter(plan.settings)]
         self.table = ProcessTable(self.account.scope, self._tell_of_ended, plan.keep_argv)
+        self.gpus = self._open_gpus()
+        self._meters: list[Meter] = [*filter(None, [self.gpus]), StepMeter(plan.settings)]  # energy reads the GPUs'
         job = cgroups.open_job(plan.job_folder)
         self._memory = StepMemory(
             self.table, job, has_memcg(cgroups.cgroup), plan.earlier.memory if plan.earlier else Memory()
@@ -99,6 +105,13 @@ class Measurement:
             self.note(self.tracker.blind_spot, incomplete=True)
         if self.tracker.remark:
             self.note(self.tracker.remark)
+
+    def _open_gpus(self) -> "GpuMeter | None":
+        if not (vendors := find_vendors(self.plan.settings)):
+            return None
+        from jobacct.collector.gpu.meter import GpuMeter
+
+        return GpuMeter(self.plan.settings, vendors, self.table, lambda: [task.scope for task in self.tasks])
 
     def _tell_of_ended(self, processes: list[Process]) -> None:
         self.observers.tell(lambda observer: observer.processes_ended(processes))
@@ -141,7 +154,9 @@ class Measurement:
             self._carry_on_from(self.plan.earlier)
         record = self.record()
         self.observers.tell(lambda observer: observer.started(record))
-        subject = Subject(os.urandom(8).hex(), record.container.path, self.plan.ticked or self.plan.served)
+        had = tuple(gpu.uuid for gpu in record.gpus or () if gpu.allocated)  # as an earlier collector was told
+        gpus = had or self.plan.gpus
+        subject = Subject(os.urandom(8).hex(), record.container.path, self.plan.ticked or self.plan.served, gpus)
         for meter in self._meters:
             meter.start(subject)
         return record
@@ -197,6 +212,8 @@ class Measurement:
         exit = task.scope.exit
         usage = Usage(task.rank, task.node_id, self.node, task.scope.pid, Exit(exit.code, exit.signal))
         fill(usage, task.figures)
+        if self.gpus:
+            self.gpus.fill_task(usage)
         return usage
 
     def node_joules(self) -> float | None:
@@ -342,4 +359,6 @@ class Measurement:
     def close(self) -> None:
         for meter in self._meters:
             meter.stop()
+        if self.gpus:
+            self.gpus.close()
         self.tracker.close()

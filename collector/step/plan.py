@@ -44,6 +44,7 @@ class Plan(NamedTuple):
     job_folder: str | None = None  # the cgroup of its job, around that
     spans_job: bool = False  # it runs beside all the job's other steps, so it also follows the job's peak
     identity: Sequence[tuple[str, object]] = ()  # what was said of the job: fields of the record, by dotted name
+    gpus: tuple[str, ...] | None = None  # the indexes or uuids of those that the scheduler gave it, if that is known
     earlier: StepRecord | None = None  # the last that a previous collector knew of the step
     sender: Sender | None = None  # one that outlasts the step
     lock: LockFile | None = None  # that of the step's previous collector, whose cgroup is taken over too

@@ -78,6 +78,8 @@ class RunningStep:
             plan = plan._replace(observers=[*plan.observers, *filter(None, [self._writer])])
             self._step = Measurement(plan, registration.step_id, cgroups, self._cost, registration.write_down)
             undo.callback(self._step.close)
+            if plan.ticked and self._step.gpus:
+                self._idle.gpu_stamp = self._step.gpus.stamp
             self._enforcer = Enforcer(self._step, registration.write_down)
             self._tasks = Tasks(self._step, registration.write_down, self._task_ended)
             self._duties = Duties(

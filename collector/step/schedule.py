@@ -3,6 +3,7 @@
 import copy
 import os
 import time
+from collections.abc import Callable
 
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.core.record import StepRecord
@@ -56,6 +57,7 @@ class IdleWatch:
 
     def __init__(self, cgroup: Cgroup | None) -> None:
         self._cpu_stat = os.open("cpu.stat", os.O_RDONLY, dir_fd=cgroup.fd) if cgroup else -1
+        self.gpu_stamp: Callable[[], bytes] = bytes  # a step that waits for its GPU uses no CPU time
         self._cpu_read: bytes | None = None
         self._cpu_sampled: bytes | None = None
         self._last_sample: StepRecord | None = None
@@ -63,7 +65,7 @@ class IdleWatch:
 
     def _cpu_used(self) -> bytes:
         try:
-            return os.pread(self._cpu_stat, 32, 0).partition(b"\n")[0]
+            return os.pread(self._cpu_stat, 32, 0).partition(b"\n")[0] + self.gpu_stamp()
         except OSError:
             return b""
 

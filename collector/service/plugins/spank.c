@@ -60,6 +60,20 @@ static void describe_batch_job(struct request *request, const slurm_conf_t *conf
 	}
 }
 
+/* Before any hook runs, Slurm sets or removes the variable for this kind of step. The other kind's may be the user's. */
+static void describe_gpus(struct request *request, uint32_t step_id)
+{
+	bool has_the_jobs = step_id == SLURM_BATCH_SCRIPT || step_id == SLURM_INTERACTIVE_STEP;
+	char value[4096];
+	spank_err_t error = spank_getenv(spank, has_the_jobs ? "SLURM_JOB_GPUS" : "SLURM_STEP_GPUS", value, sizeof(value));
+
+	if (step_id == SLURM_EXTERN_CONT || (error && error != ESPANK_ENV_NOEXIST))
+		return;
+	FIELD(request, "gpus=%s", error ? "" : value);
+	if (!error && !spank_getenv(spank, "CUDA_VISIBLE_DEVICES", value, sizeof(value)))
+		FIELD(request, "visible_gpus=%s", value);
+}
+
 static void describe(struct request *request, bool with_arguments)
 {
 	const slurm_conf_t *conf = dlsym(RTLD_DEFAULT, "slurm_conf");
@@ -90,6 +104,7 @@ static void describe(struct request *request, bool with_arguments)
 		describe_batch_job(request, conf);
 	else if (!spank_get_item(spank, S_JOB_NNODES, &nodes))
 		FIELD(request, "nodes=%u", nodes);
+	describe_gpus(request, step_id);
 	spank_get_item(spank, S_JOB_ARGV, &argc, &argv);
 	for (int i = 0; argv && i < argc && argv[i] && (with_arguments || !i) && strlen(argv[i]) + 5 <= room; i++)
 		room -= FIELD(request, "arg=%s", argv[i]);
