@@ -10,6 +10,7 @@ from jobacct.cgroup.group import Cgroup
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.energy.check import check_sources
+from jobacct.collector.gpu.check import check_gpus
 from jobacct.collector.host.folders import make_own_dir, state_dir
 from jobacct.collector.step.plan import Plan, new_job_id
 from jobacct.collector.step.step_cgroups import StepCgroups
@@ -61,6 +62,10 @@ def check_host(settings: Settings) -> Iterator[Check]:
     for source in check_sources(settings):
         detail = f"{source.detail} ({source.role})" if source.role else source.detail
         yield Check(f"energy {source.name}", source.usable, detail, source.fix)
+    try:
+        yield Check("gpus", True, check_gpus(settings))
+    except UnavailableError as error:
+        yield Check("gpus", False, error.cause, error.fix)
     try:
         yield Check("history", True, make_own_dir(state_dir()))
     except UnavailableError as error:
