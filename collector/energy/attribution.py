@@ -4,6 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from jobacct.collector.energy.gpu_energy import GpuEnergy, GpuRise
+from jobacct.collector.energy.scope import holds_gpus
+from jobacct.collector.gpu.totals import GpuJoules
+
 # No RAPL zone draws this much. A counter is read four times in the time that it would need to wrap at this rate.
 _ZONE_WATTS = 1000
 # How late a power sample may be, beyond two intervals, and still be joined to the one before. It allows for a
@@ -30,12 +34,13 @@ class PowerSpan(NamedTuple):
         return end - start, (end - start) * (self.first_watts + slope * ((start + end) / 2 - self.start))
 
 
-class CpuTimes(NamedTuple):
-    """Cumulative CPU seconds."""
+class Activity(NamedTuple):
+    """Cumulative CPU seconds, and the totals of the GPUs if they are metered."""
 
     cpus: int
     busy_s: float
     by_share: Mapping[str, float]
+    gpus: GpuJoules | None = None
 
 
 @dataclass(eq=False, repr=False)  # generating them would slow every launch
@@ -46,7 +51,7 @@ class Share:
     interval: float
     cgroup: str | None = None
     cpu_s: float = 0.0  # the cgroup's counter, as far as it has been billed
-    joules: float = 0.0  # the cgroup's share
+    joules: float = 0.0  # the cgroup's share by CPU time
     seen_s: float = 0.0
     covered_s: float = 0.0
     node_j: float = 0.0
@@ -56,7 +61,10 @@ class Share:
     pool_j: float = 0.0  # the energy that was shared by CPU time,
     pool_cpu_s: float = 0.0  # and the CPU time that it was shared by
     problem: str | None = None  # the cause of the latest gap
-    until: float | None = None  # its end, while it waits for the first reading
+    until: float | None = None  # its end, if it has to wait for a reading after that
+    step: str | None = None  # its key in the GPUs' totals
+    gpu_j: float = 0.0  # what its processes used of the GPUs
+    gpus_added: bool = False  # to a meter that does not hold them
 
     def coverage(self) -> float:
         return round(min(self.covered_s / self.seen_s, 1.0), 4) if self.seen_s else 0.0
@@ -67,7 +75,7 @@ class Attribution:
     source: str
     time: float  # everything before this is shared out
     idle_watts: float | None = None
-    scope: str | None = None
+    scope: str | None = None  # the sensor's. Empty: there is none but the GPUs
     busy_s: float = 0.0
     shares: dict[str, Share] = field(default_factory=dict)
     opening: bool = True  # neither a power nor a failure is known yet
@@ -81,20 +89,27 @@ class Attribution:
     prepaid_j: float = 0.0  # billed to steps that ended between two samples
     prepaid_cpu_s: float = 0.0
     memo: list[str] | None = None
+    gpus: GpuEnergy = field(default_factory=GpuEnergy)
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"shares": {key: vars(share) for key, share in self.shares.items()}}
+        shares = {key: vars(share) for key, share in self.shares.items()}
+        return vars(self) | {"shares": shares, "gpus": vars(self.gpus)}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(**data | {"shares": {key: Share(**share) for key, share in data["shares"].items()}})
+        shares = {key: Share(**share) for key, share in data["shares"].items()}
+        return cls(**data | {"shares": shares, "gpus": GpuEnergy(**data["gpus"])})
 
     @property
     def model(self) -> str:
-        return "cpu-time" if self.idle_watts is None else "cpu-time-above-idle"
+        return "gpu" if self.scope == "" else "cpu-time" if self.idle_watts is None else "cpu-time-above-idle"
+
+    def scope_of(self, share: Share) -> str | None:
+        return f"{self.scope}+gpu".removeprefix("+") if share.gpus_added else self.scope
 
     def current_watts(self) -> float | None:
-        return round(self.watts, 3) if self.watts and not self.problem else None
+        watts = (self.watts or 0) + (0 if holds_gpus(self.scope) else self.gpus.watts)
+        return round(watts, 3) if watts and self.watts is not None and not self.problem else None
 
     def interval(self) -> float:
         """The shortest that any meter asks for, or that a wrapping counter needs."""
@@ -110,17 +125,17 @@ class Attribution:
     def is_fresh(self, now: float) -> bool:
         return now - self.time <= self._reach(_HOLD_S)
 
-    def add_watts(self, now: float, watts: float, cpu: CpuTimes) -> None:
+    def add_watts(self, now: float, watts: float, activity: Activity) -> None:
         in_time = now - self.time <= self._reach(_BRIDGE_S)
         if in_time and (self.watts or self.opening):
             span = PowerSpan(self.time, now, self.watts or watts, watts)
         else:  # a sample beside a gap stands for half an interval
             span = PowerSpan(now - min(now - self.time, self.interval()) / 2, now, watts, watts)
             self.problem = self.problem or "no sample came in time"
-        self._advance(now, span, cpu)
+        self._advance(now, span, activity)
         self.watts, self.problem, self.opening = watts, None, False
 
-    def add_counters(self, now: float, counters: Mapping[str, Sequence[int | None]], cpu: CpuTimes) -> None:
+    def add_counters(self, now: float, counters: Mapping[str, Sequence[int | None]], activity: Activity) -> None:
         earlier, seconds, self.counted_at = self.counters, now - self.counted_at, now
         self.counters = {key: [value or 0, top or 0] for key, (value, top) in counters.items()}
         if self.opening and self.shares and not earlier and now - self.time <= self._reach(_BRIDGE_S):
@@ -134,7 +149,7 @@ class Attribution:
             self.window = [self.window[0] + seconds, self.window[1] + joules]
             if self.window[0] >= self.interval() / 2 or not self.watts:
                 self.watts, self.window = self.window[1] / self.window[0], [0.0, 0.0]
-        self._advance(now, span, cpu)
+        self._advance(now, span, activity)
         self.problem, self.opening = None, False
 
     def _why_unknown(self, earlier: Mapping[str, Sequence[int]], seconds: float) -> str | None:
@@ -147,66 +162,97 @@ class Attribution:
                 return f"the counter {key} went back, and where it wraps is unknown"
         return None
 
-    def add_failure(self, now: float, problem: str, cpu: CpuTimes) -> None:
+    def add_gpus_alone(self, now: float, activity: Activity) -> None:
+        """Without a sensor, the GPUs are added to nothing, as far as they have been read."""
+        if not activity.gpus:
+            self.add_failure(now, "no GPU was being read", activity)
+        elif (time := activity.gpus.time) > self.time:
+            self.watts, self.problem, self.opening = 0.0, None, False
+            self._advance(time, PowerSpan(self.time, time, 0, 0), activity)
+
+    def add_failure(self, now: float, problem: str, activity: Activity) -> None:
         self.problem, self.opening = problem, False
         if not self.counters:  # a counter goes on counting, so its next reading may yet close the gap
-            self._advance(now, self._held(min(now - self.time, self.interval()) / 2), cpu)
+            self._advance(now, self._held(min(now - self.time, self.interval()) / 2), activity)
             self.watts = None
 
-    def extend(self, now: float, cpu: CpuTimes) -> None:
+    def extend(self, now: float, activity: Activity) -> None:
         """Count the time since the last sample at that sample's power. For a copy that is not kept."""
         if self.opening:
             self.problem = "the sensor had not yet given its first reading"
         elif not self.is_fresh(now):
             self.problem = self.problem or "the sensor did not answer in time"
-        self._advance(now, None if self.problem else self._held(now - self.time), cpu)
+        self._advance(now, None if self.problem else self._held(now - self.time), activity)
 
     def _held(self, seconds: float) -> PowerSpan | None:
         return PowerSpan(self.time, self.time + seconds, self.watts, self.watts) if self.watts else None
 
-    def _advance(self, now: float, span: PowerSpan | None, cpu: CpuTimes) -> None:
+    def _advance(self, now: float, span: PowerSpan | None, activity: Activity) -> None:
         seconds = now - self.time
         if seconds <= 0:
             return
-        used = {}
+        used, rise = {}, self.gpus.follow(activity.gpus, self.time, now)
         for key, share in self.shares.items():
             share.seen_s += max(min(now, share.until or now) - max(share.since, self.time), 0)
-            if key in cpu.by_share:
-                used[key] = max(cpu.by_share[key] - share.cpu_s, 0)
+            share.previous_j = share.node_j if span else share.previous_j
+            if key in activity.by_share:
+                used[key] = max(activity.by_share[key] - share.cpu_s, 0)
                 share.cpu_s += used[key]
             if self.problem and not (span and span.start <= max(share.since, self.time) and span.end >= now):
                 share.problem = self.problem
-        if span:
-            self._divide(span, seconds, max(cpu.busy_s - self.busy_s, 0), cpu.cpus, used)
+        if span and span.end > span.start:
+            if rise:
+                self._bill_gpus(rise, (span.end - span.start) / seconds)
+            self._divide(span, seconds, max(activity.busy_s - self.busy_s, 0), activity.cpus, used)
         else:
             self.prepaid_j = 0.0
-        self.time, self.busy_s, self.prepaid_cpu_s = now, cpu.busy_s, 0.0
+        self.time, self.busy_s, self.prepaid_cpu_s = now, activity.busy_s, 0.0
+
+    def _bill_gpus(self, rise: GpuRise, covered: float) -> None:
+        """What they drew in a gap is left out, like all else."""
+        are_added = not holds_gpus(self.scope)
+        watts = rise.all_j * covered / (rise.end - rise.start)
+        for share in self.shares.values():
+            used_j = rise.by_step.get(share.step or "", 0) * covered
+            share.gpu_j += used_j
+            own_j = max(PowerSpan(rise.start, rise.end, watts, watts).within(share.since, share.until)[1], used_j)
+            if are_added and own_j > 0:
+                share.node_j, share.gpus_added = share.node_j + own_j, True
+                share.steps_j += own_j * rise.steps_j / rise.all_j
+                share.other_j += own_j * rise.other_j / rise.all_j
+        if are_added:
+            self.total_j += rise.all_j * covered
+        else:
+            self.gpus.owe(rise, covered)
 
     def _divide(self, span: PowerSpan, seconds: float, busy_s: float, cpus: int, used: Mapping[str, float]) -> None:
         covered_s, joules = span.within(span.start)
         self.total_j += joules
+        pool_j, idle_watts = joules, self.idle_watts or 0
+        if holds_gpus(self.scope):
+            pool_j -= self.gpus.take_from(joules, covered_s, span.end)
+            idle_watts = max(idle_watts - self.gpus.idle_watts, 0) if self.gpus.watts else idle_watts
+        pool_j = max(pool_j - idle_watts * covered_s, 0)
         outermost = self._outermost(used)
         steps_cpu_s = sum(used[key] for key in outermost) + self.prepaid_cpu_s
         # /proc/stat counts in ticks and cpu.stat lags a little, so the steps can seem to exceed the whole.
-        if self.idle_watts is None:
-            pool_j, pool_cpu_s = joules, max(cpus * seconds, steps_cpu_s)
-        else:
-            pool_j, pool_cpu_s = max(joules - self.idle_watts * covered_s, 0), max(busy_s, steps_cpu_s)
+        pool_cpu_s = max(cpus * seconds if self.idle_watts is None else busy_s, steps_cpu_s)
         price = pool_j / pool_cpu_s if pool_cpu_s else 0.0
         owed_j = sum(used[key] for key in outermost) * price + self.prepaid_j
         steps_j = min(owed_j, joules)
         self.prepaid_j = owed_j - steps_j
         other_j = min(max(min(busy_s, pool_cpu_s) - steps_cpu_s, 0) * price, joules - steps_j)
+        steps_gpu_j, other_gpu_j = self.gpus.pay(max(joules - steps_j - other_j, 0))
         for key, share in self.shares.items():
             own_s, own_j = span.within(share.since, share.until)
             part = own_j / joules if joules else 0.0
             share.covered_s += own_s
-            share.previous_j, share.node_j = share.node_j, share.node_j + own_j
+            share.node_j += own_j
             share.joules += min(used.get(key, 0) * price, own_j)
-            share.steps_j += steps_j * part
-            share.other_j += other_j * part
+            share.steps_j += (steps_j + steps_gpu_j) * part
+            share.other_j += (other_j + other_gpu_j) * part
             share.pool_j += pool_j * part
-            share.pool_cpu_s += pool_cpu_s * own_s / covered_s if own_s else 0
+            share.pool_cpu_s += pool_cpu_s * own_s / covered_s
 
     def _outermost(self, keys: Mapping[str, float]) -> list[str]:
         """A step inside another is billed, but its CPU time is already in the outer one's."""

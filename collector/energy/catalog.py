@@ -9,11 +9,13 @@ from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.energy.hwmon import Hwmon
 from jobacct.collector.energy.scope import NODE
-from jobacct.collector.energy.source import DeniedError, NoSensorError, Source
+from jobacct.collector.energy.source import DeniedError, NoSensorError, Sample, Source
 from jobacct.collector.energy.sysfs_sources import PmCounters, Rapl
+from jobacct.collector.gpu.detect import find_vendors
 from jobacct.collector.host.folders import sysfs
 
 BUILT_IN = ("pm_counters", "hwmon", "ipmi", "rapl")
+GPUS_ALONE = "gpu"
 # Reading these takes microseconds and cannot hang.
 _QUICK: dict[str, Callable[[Settings], Source]] = {"pm_counters": PmCounters, "rapl": Rapl}
 
@@ -25,6 +27,14 @@ class Choice(NamedTuple):
     partial: bool = False  # known, before any reading, not to be a meter of the whole node
     described: bool = False  # the site has said which sensors it wants
     stands_by: bool = False  # it is sampled in case another gives no reading
+    gpus: str | None = None  # which reader meters them. One inside a Slurm step sees only that step's
+
+
+class _Nothing(Source):
+    """What the GPUs are added to where there is no sensor."""
+
+    def read(self) -> Sample:
+        return Sample(scope="")
 
 
 def site_sources() -> dict[str, Any]:
@@ -84,6 +94,14 @@ def choices(settings: Settings) -> list[Choice]:
     """The source to use, if there is one, and then one to stand by, if the first may prove to give no reading."""
     if settings.energy == "none":
         return []
+    if not find_vendors(settings):
+        return _best(settings, [])
+    from jobacct.collector.gpu.folder import own_path
+
+    return [it._replace(gpus=own_path()) for it in _best(settings, [Choice(GPUS_ALONE, _Nothing(), "", partial=True)])]
+
+
+def _best(settings: Settings, last_resort: list[Choice]) -> list[Choice]:
     if settings.energy != "auto":
         try:
             return [probe(settings.energy, settings)]
@@ -99,6 +117,7 @@ def choices(settings: Settings) -> list[Choice]:
                 found.append(probe(name, settings))
     # What a site took the trouble to describe comes first.
     found.sort(key=lambda it: (not (it.described or (it.name == "ipmi" and settings.ipmi_host)), it.partial))
+    found += last_resort
     if not found or found[0].quick:
         return found[:1]
     spares = [it._replace(stands_by=True) for it in found[1:] if it.quick or it.partial]

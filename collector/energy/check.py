@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import JobacctError
-from jobacct.collector.energy.catalog import BUILT_IN, Choice, choices, probe, site_sources
+from jobacct.collector.energy.catalog import BUILT_IN, GPUS_ALONE, Choice, choices, probe, site_sources
 from jobacct.collector.energy.reader import open_reader
 from jobacct.collector.energy.scope import NODE
 from jobacct.collector.energy.source import BadReadingError, NoSensorError
@@ -24,16 +24,17 @@ class SourceCheck(NamedTuple):
 
 def check_sources(settings: Settings) -> list[SourceCheck]:
     """Try each source once. Unlike a meter this waits for the sensors, up to 15 s each."""
-    chosen = []
+    roles: dict[str, str] = {}
     with contextlib.suppress(JobacctError):
-        chosen = [choice.name for choice in choices(settings)]
+        roles = {choice.name: "standby" if choice.stands_by else "chosen" for choice in choices(settings)}
     checks = []
     for name in dict.fromkeys((*BUILT_IN, *sorted(site_sources()))):
-        role = ("chosen", "standby")[chosen.index(name)] if name in chosen else None
         try:
-            checks.append(SourceCheck(name, True, role, _try(probe(name, settings), settings)))
+            checks.append(SourceCheck(name, True, roles.get(name), _try(probe(name, settings), settings)))
         except NoSensorError as error:
-            checks.append(SourceCheck(name, False, role, error.cause, error.fix))
+            checks.append(SourceCheck(name, False, roles.get(name), error.cause, error.fix))
+    if GPUS_ALONE in roles and GPUS_ALONE not in site_sources():
+        checks.append(SourceCheck(GPUS_ALONE, True, roles[GPUS_ALONE], f"the GPUs' own meters, {_covering('gpu')}"))
     return checks
 
 

@@ -77,10 +77,10 @@ class EnergyMeter:
             other_joules=share.other_j,
             idle_joules=max(share.node_j - share.steps_j - share.other_j, 0),
             problem=problem,
-            scope=state.scope,
+            scope=state.scope_of(share),
             slurm=EnergyRecord(
                 base_consumed_joules=max(round(state.total_j - share.node_j), 0),
-                average_watts=round(share.node_j / share.covered_s),
+                average_watts=round(share.node_j / share.covered_s) if share.covered_s else None,
                 consumed_joules=round(share.node_j),
                 current_watts=None if watts is None else round(watts),
                 previous_consumed_joules=round(share.previous_j),

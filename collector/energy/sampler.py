@@ -12,10 +12,12 @@ from typing import Any
 
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import JobacctError
-from jobacct.collector.energy.attribution import Attribution, CpuTimes, Share
+from jobacct.collector.core.meter import Subject
+from jobacct.collector.energy.attribution import Attribution, Activity, Share
 from jobacct.collector.energy.catalog import Choice
 from jobacct.collector.energy.shared import BusyError, SharedAttribution
 from jobacct.collector.energy.source import BadReadingError, read_words
+from jobacct.collector.gpu.totals import read_totals
 
 _QUICK_INTERVAL_S = 1.0
 _SLOW_INTERVAL_S = 2.0
@@ -35,20 +37,10 @@ def _cgroup_cpu_s(folder: str) -> float | None:
         return None
 
 
-def _cpu_times(state: Attribution, keys: Iterable[str]) -> CpuTimes:
-    user, nice, system, _, _, irq, softirq = map(int, read_words("/proc/stat")[1:8])
-    readings = {key: _cgroup_cpu_s(folder) for key in keys if (folder := state.shares[key].cgroup)}
-    return CpuTimes(
-        os.sysconf("SC_NPROCESSORS_ONLN"),
-        (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK"),
-        {key: seconds for key, seconds in readings.items() if seconds is not None},
-    )
-
-
 class Sampler:
     """Safe from any thread. No method raises, and only `stop` may wait for a sensor: `fault` has what went wrong."""
 
-    def __init__(self, choice: Choice, settings: Settings, interval: float | None, cgroup: str | None) -> None:
+    def __init__(self, choice: Choice, settings: Settings, interval: float | None, subject: Subject | None) -> None:
         self.name = choice.name
         self.fault: str | None = None
         self._choice, self._settings = choice, settings
@@ -57,6 +49,7 @@ class Sampler:
             self._interval = interval or (_STANDBY_INTERVAL_S if choice.stands_by else _QUICK_INTERVAL_S)
         else:
             self._interval = max(interval or _SLOW_INTERVAL_S, _SLOW_SHORTEST_S)
+        self._step, cgroup, self._passive = (subject or Subject(""))[:3]
         self._cgroup = cgroup and os.path.abspath(cgroup)
         self._guard = threading.Lock()  # the mutex in the file keeps out other meters, not this one's other threads
         self._running = False
@@ -65,23 +58,21 @@ class Sampler:
         self._last: tuple[Attribution, Share] | None = None
         self._unchanged: tuple[object, float] = None, 0.0  # the file that we last saved, and when a sample is due
 
-    def start(self, passive: bool = False) -> None:
+    def start(self) -> None:
         """A passive meter has no thread. It relies on another, which outlasts it, to sample."""
-        self._passive = passive
         cpu_s = _cgroup_cpu_s(self._cgroup) if self._cgroup else None
         cgroup = None if cpu_s is None else self._cgroup
         self._started = time.monotonic()
-        self._own = Share(self._started, self._interval, cgroup, cpu_s or 0.0)
+        self._own = Share(self._started, self._interval, cgroup, cpu_s or 0.0, step=self._step)
         with self._guard, self._noting_faults(), contextlib.ExitStack() as undo:
-            self._shared = SharedAttribution(
-                self._choice.name, self._choice.identity + "standby" * self._choice.stands_by
-            )
+            choice = self._choice
+            self._shared = SharedAttribution(choice.name, repr((choice.identity, choice.stands_by, choice.gpus)))
             undo.callback(self._shared.close)
             self._wake = os.eventfd(0)
             undo.callback(os.close, self._wake)
             with self._noting_faults(), self._locked():  # should this fail, the thread tries again
                 pass
-            if not passive:
+            if not self._passive:
                 threading.Thread(target=self._run, name="jobacct-energy", daemon=True).start()
             self._running = True
             undo.pop_all()
@@ -111,10 +102,21 @@ class Sampler:
                 self._last, self.fault = (state, state.shares[key]), None
         return self._last
 
+    def mark_end(self) -> None:
+        """Readings that come between now and `stop` count only for the time until now."""
+        with self._guard, contextlib.suppress(*_FAULTS):
+            if self._running:
+                with self._locked() as state:
+                    share = state.shares[self._shared.key]
+                    share.until = share.until or self._sample_now(state)
+
     def stop(self) -> None:
         view = self.view()  # in case the lock cannot be had
-        if view and view[0].opening and (patience_s := _FIRST_READING_S.get(self._choice.name)):
-            self._await_first_reading(patience_s)
+        if self._running and view and view[0].opening and (patience_s := _FIRST_READING_S.get(self._choice.name)):
+            self.mark_end()
+            deadline = time.monotonic() + patience_s
+            while (view := self.view(extended=False)) and view[0].opening and time.monotonic() < deadline:
+                time.sleep(0.001)
         with self._guard:
             if not self._running:
                 return
@@ -127,16 +129,6 @@ class Sampler:
                 state.remove_share(key, copy.shares[key])
             self._shared.close()
             os.close(self._wake) if self._passive else os.eventfd_write(self._wake, 1)
-
-    def _await_first_reading(self, patience_s: float) -> None:
-        ended = time.monotonic()
-        with self._guard, contextlib.suppress(*_FAULTS):
-            if not self._running:
-                return
-            with self._locked() as state:
-                state.shares[self._shared.key].until = ended
-        while (view := self.view(extended=False)) and view[0].opening and time.monotonic() < ended + patience_s:
-            time.sleep(0.001)
 
     @contextlib.contextmanager
     def _noting_faults(self) -> Iterator[None]:
@@ -155,7 +147,7 @@ class Sampler:
                 state.shares = {key: share for key, share in state.shares.items() if shared.is_alive(key)}
             if not state or not state.shares:
                 state = Attribution(self._choice.name, time.monotonic(), self._idle_watts)
-                state.busy_s = _cpu_times(state, ()).busy_s
+                _, state.busy_s, _, state.gpus.last = self._activity(state, ())
             if shared.key not in state.shares:
                 self._join(state)
             yield state
@@ -164,44 +156,61 @@ class Sampler:
             self._missing = False
 
     def _join(self, state: Attribution) -> None:
-        self._sample(state, state.shares)
-        share, now = self._own, state.time if self._choice.quick and not state.problem else time.monotonic()
+        share, now = self._own, self._sample_now(state)
         if self._joined or self.fault:  # late, or the file was lost: the time since is a gap
             share.seen_s, share.problem = now - self._started, self.fault or "the node's energy file was lost"
             share.cpu_s = (share.cgroup and _cgroup_cpu_s(share.cgroup)) or share.cpu_s
         state.shares[self._shared.key] = replace(share, since=now)
         self._joined = True
 
+    def _activity(self, state: Attribution, keys: Iterable[str]) -> Activity:
+        user, nice, system, _, _, irq, softirq = map(int, read_words("/proc/stat")[1:8])
+        readings = {key: _cgroup_cpu_s(folder) for key in keys if (folder := state.shares[key].cgroup)}
+        return Activity(
+            os.sysconf("SC_NPROCESSORS_ONLN"),
+            (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK"),
+            {key: seconds for key, seconds in readings.items() if seconds is not None},
+            read_totals() if self._choice.gpus else None,
+        )
+
+    def _sample_now(self, state: Attribution) -> float:
+        """The time at which a share is to begin or end: that of a counter's reading, if one can be had."""
+        self._sample(state, state.shares)
+        return state.time if state.counters and self._choice.quick and not state.problem else time.monotonic()
+
     def _sample(self, state: Attribution, keys: Iterable[str]) -> None:
         """Counters must be read after the state is loaded, or an older value would pass for a wrap."""
         if not self._choice.quick:
             return
-        cpu = _cpu_times(state, keys)
+        activity = self._activity(state, keys)
         try:
             sample = self._choice.quick.read()
         except BadReadingError as error:
-            state.add_failure(time.monotonic(), str(error), cpu)
+            state.add_failure(time.monotonic(), str(error), activity)
         else:
             self._name(state, sample.detail, sample.scope)
-            state.add_counters(time.monotonic(), sample.counters or {}, cpu)
+            if sample.counters:
+                state.add_counters(time.monotonic(), sample.counters, activity)
+            else:
+                state.add_gpus_alone(time.monotonic(), activity)
 
     def _name(self, state: Attribution, detail: str, scope: str | None) -> None:
         state.source, state.scope = f"{self._choice.name}:{detail}".removesuffix(":"), scope
 
     def _extend(self, state: Attribution) -> None:
-        if not self._choice.quick or state.problem:
-            state.extend(time.monotonic(), _cpu_times(state, [self._shared.key]))
+        if not self._choice.quick or state.problem or not state.is_fresh(time.monotonic()):
+            state.extend(time.monotonic(), self._activity(state, [self._shared.key]))
 
     def _add_reply(self, state: Attribution, reply: dict[str, Any]) -> None:
-        cpu = _cpu_times(state, state.shares)
+        activity = self._activity(state, state.shares)
         if "error" in reply:
-            state.add_failure(time.monotonic(), reply["error"], cpu)
+            state.add_failure(time.monotonic(), reply["error"], activity)
         elif reply["time"] > state.time:  # not so if this process was stopped, and another sampled meanwhile
             self._name(state, reply["detail"], reply["scope"])
             if "counters" in reply:
-                state.add_counters(reply["time"], reply["counters"], cpu)
+                state.add_counters(reply["time"], reply["counters"], activity)
             else:
-                state.add_watts(reply["time"], reply["watts"], cpu)
+                state.add_watts(reply["time"], reply["watts"], activity)
             state.query_s, state.memo = reply["took_s"], reply.get("memo")
 
     def _run(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from jobacct.collector.config import Settings
+from jobacct.collector.core.meter import Subject
 from jobacct.collector.energy.attribution import Attribution, Share
 from jobacct.collector.energy.catalog import Choice
 from jobacct.collector.energy.sampler import Sampler
@@ -15,24 +16,28 @@ class Samplers:
     """As `Sampler`, for the sources that `choices` gives. A view is wholly one source's: two are never added up."""
 
     def __init__(
-        self, choices: Sequence[Choice], settings: Settings, interval: float | None, cgroup: str | None
+        self, choices: Sequence[Choice], settings: Settings, interval: float | None, subject: Subject | None
     ) -> None:
         self.passed_over: str | None = None  # why the last view is not the first source's
         self._first = choices[0]
-        self._samplers = [Sampler(choice, settings, interval, cgroup) for choice in choices]
+        self._samplers = [Sampler(choice, settings, interval, subject) for choice in choices]
         self._shown = self._samplers[0]
 
     @property
     def fault(self) -> str | None:
         return self._shown.fault
 
-    def start(self, passive: bool = False) -> None:
+    def start(self) -> None:
         for sampler in self._samplers:
-            sampler.start(passive)
+            sampler.start()
 
     def update(self) -> None:
         for sampler in self._samplers:
             sampler.update()
+
+    def mark_end(self) -> None:
+        for sampler in self._samplers:
+            sampler.mark_end()
 
     def stop(self) -> None:
         for sampler in reversed(self._samplers):  # the first may wait

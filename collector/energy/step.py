@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from jobacct.collector.config import Settings
 from jobacct.collector.core.meter import Subject
 from jobacct.collector.core.record import Energy, StepRecord
+from jobacct.collector.gpu.detect import find_vendors
 from jobacct.collector.host.folders import names_in, sysfs
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _SENSOR_FOLDERS = ("class/powercap", "class/hwmon", "class/ipmi", "cray/pm_count
 def _may_have_sensor(settings: Settings) -> bool:
     if settings.energy != "auto" or settings.ipmi_host:
         return settings.energy != "none"
-    return any(names_in(sysfs(folder)) for folder in _SENSOR_FOLDERS)
+    return any(names_in(sysfs(folder)) for folder in _SENSOR_FOLDERS) or bool(find_vendors(settings))
 
 
 class StepMeter:
@@ -44,8 +45,8 @@ class StepMeter:
         if self._choices and not self._sampler:
             from jobacct.collector.energy.standby import Samplers
 
-            self._sampler = Samplers(self._choices, self._settings, self._settings.freq.energy, subject.cgroup)
-            self._sampler.start(subject.passive)
+            self._sampler = Samplers(self._choices, self._settings, self._settings.freq.energy, subject)
+            self._sampler.start()
             self._started_s = time.monotonic()
 
     def fill(self, record: StepRecord, earlier: StepRecord | None) -> None:
@@ -68,9 +69,9 @@ class StepMeter:
                 joules = share.joules if share.cgroup else self._share_by_push(attribution.source, share, cpu_s)
                 # The stretch since the last sample is an estimate, which the next sample may lower. Totals never fall.
                 node = self._energy.node_joules = max(round(share.node_j, 6), before.node_joules or 0)
-                self._energy.node_watts, self._energy.scope = attribution.current_watts(), attribution.scope
+                self._energy.node_watts, self._energy.scope = attribution.current_watts(), attribution.scope_of(share)
                 if joules is not None:
-                    self._energy.joules = min(max(round(joules, 6), before.joules or 0), node)
+                    self._energy.joules = min(max(round(joules + share.gpu_j, 6), before.joules or 0), node)
                     self._energy.model = attribution.model
         return self._energy
 
@@ -84,6 +85,11 @@ class StepMeter:
             joules += (share.pool_j - pool_j) * min(fraction, 1)
             self._pushed[source] = (cpu_s, share.pool_j, share.pool_cpu_s, joules)
         return joules
+
+    def mark_end(self) -> None:
+        """Call before another meter's last reading, which takes time that is not the step's."""
+        if self._sampler:
+            self._sampler.mark_end()
 
     def stop(self) -> None:
         """Leave the node's sampler. Later reads give the totals at this moment."""

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobacct.collector.energy.attribution import Attribution, CpuTimes, Share
+from jobacct.collector.energy.attribution import Attribution, Activity, Share
 
-IDLE = CpuTimes(4, 0, {})
+IDLE = Activity(4, 0, {})
 
 
 def node_with(idle_watts=None, **cgroups):
@@ -77,30 +77,30 @@ def test_a_counter_bridges_a_failed_read_but_not_a_silence_long_enough_for_two_w
 
 def test_cpu_time_model():
     state, node = node_with(a="/a", b="/b")
-    state.add_watts(1, 400, CpuTimes(4, 2.5, {"a": 1.5, "b": 0.5}))
+    state.add_watts(1, 400, Activity(4, 2.5, {"a": 1.5, "b": 0.5}))
     assert (state.shares["a"].joules, state.shares["b"].joules) == (150, 50)
     assert (node.steps_j, node.other_j, node.node_j) == (200, 50, 400)
 
 
 def test_above_idle_model():
     state, node = node_with(150, a="/a", b="/b")
-    state.add_watts(1, 400, CpuTimes(4, 2.5, {"a": 1.5, "b": 0.5}))
+    state.add_watts(1, 400, Activity(4, 2.5, {"a": 1.5, "b": 0.5}))
     assert (state.shares["a"].joules, state.shares["b"].joules) == (150, 50)
-    state.add_watts(2, 400, CpuTimes(4, 3.5, {"a": 2.5, "b": 0.5}))
+    state.add_watts(2, 400, Activity(4, 3.5, {"a": 2.5, "b": 0.5}))
     assert (state.shares["a"].joules, node.steps_j, node.other_j) == (400, 450, 50)
 
 
 def test_a_step_pays_the_price_of_the_time_in_which_it_ran():
     state, _ = node_with(cheap="/a", dear="/b")
     state.add_counters(0, {"x": (0, None)}, IDLE)
-    state.add_counters(1, {"x": (100_000_000, None)}, CpuTimes(4, 1, {"cheap": 1, "dear": 0}))
-    state.add_counters(2, {"x": (500_000_000, None)}, CpuTimes(4, 2, {"cheap": 1, "dear": 1}))
+    state.add_counters(1, {"x": (100_000_000, None)}, Activity(4, 1, {"cheap": 1, "dear": 0}))
+    state.add_counters(2, {"x": (500_000_000, None)}, Activity(4, 2, {"cheap": 1, "dear": 1}))
     assert (state.shares["cheap"].joules, state.shares["dear"].joules) == (25, 100)
 
 
 def test_a_step_inside_another_counts_once_in_the_total():
     state, node = node_with(outer="/a", inner="/a/b", sibling="/a-b")
-    state.add_watts(1, 400, CpuTimes(4, 3, {"outer": 2, "inner": 1, "sibling": 1}))
+    state.add_watts(1, 400, Activity(4, 3, {"outer": 2, "inner": 1, "sibling": 1}))
     assert (state.shares["inner"].joules, node.steps_j, node.other_j) == (100, 300, 0)
 
 
@@ -108,9 +108,9 @@ def test_a_step_that_ends_between_samples_is_counted_among_the_steps():
     state, node = node_with(a="/a")
     state.add_watts(0, 400, IDLE)
     final = copy(state)
-    final.extend(0.5, CpuTimes(4, 1, {"a": 1}))
+    final.extend(0.5, Activity(4, 1, {"a": 1}))
     state.remove_share("a", final.shares["a"])
-    state.add_watts(1, 400, CpuTimes(4, 1, {}))
+    state.add_watts(1, 400, Activity(4, 1, {}))
     assert (final.shares["a"].joules, node.steps_j, node.other_j) == (100, 100, 0)
 
 
@@ -124,7 +124,7 @@ def test_shares_always_add_up(ticks, idle_watts):
     now = busy = a = b = 0
     for seconds, watts, more_busy, more_a, more_b in ticks:
         now, busy, a, b = now + seconds, busy + more_busy, a + more_a, b + more_b
-        cpu = CpuTimes(4, busy, {"a": a, "b": b})
+        cpu = Activity(4, busy, {"a": a, "b": b})
         if watts:
             state.add_watts(now, watts, cpu)
         else:
