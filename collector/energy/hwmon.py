@@ -19,7 +19,7 @@ _SCOPES |= dict.fromkeys(("amd_energy", "amd_hsmp_hwmon", "fam15h_power", "zenpo
 _GRACE = {"module": (0, "cpu+dram+gpu"), "grace": (1, "cpu+dram"), "cpu": (2, "cpu"), "sysio": (2, "cpu")}
 
 
-class _File(NamedTuple):
+class _SensorFile(NamedTuple):
     path: str
     sensor: str  # as CHIP/FILE
     scope: str | None
@@ -27,14 +27,14 @@ class _File(NamedTuple):
     depth: int = 0
 
 
-def _describe(path: str, chip: str, sensor: str) -> _File:
+def _describe(path: str, chip: str, sensor: str) -> _SensorFile:
     if label := re.fullmatch(r"(\w+) .*socket (\d+)", read_label(f"{path.rpartition('_')[0]}_oem_info").lower()):
         depth, scope = _GRACE.get(label[1], (len(_GRACE), None))
-        return _File(path, sensor, scope, label[2], depth)
-    return _File(path, sensor, _SCOPES.get(f"{chip}/{os.path.basename(path)}") or _SCOPES.get(chip))
+        return _SensorFile(path, sensor, scope, label[2], depth)
+    return _SensorFile(path, sensor, _SCOPES.get(f"{chip}/{os.path.basename(path)}") or _SCOPES.get(chip))
 
 
-def _find(root: str, sensor: str) -> list[_File]:
+def _find(root: str, sensor: str) -> list[_SensorFile]:
     chip, _, file = sensor.partition("/")
     if not re.fullmatch(r"power\d+_(input|average)|energy\d+_input", file):
         return []
@@ -50,8 +50,8 @@ def _find(root: str, sensor: str) -> list[_File]:
     return found
 
 
-def _listed(root: str, sensors: Sequence[str]) -> list[_File]:
-    files: dict[str, _File] = {}
+def _listed(root: str, sensors: Sequence[str]) -> list[_SensorFile]:
+    files: dict[str, _SensorFile] = {}
     for sensor in sensors:
         if not (found := _find(root, sensor)):
             raise NoSensorError(
@@ -62,7 +62,7 @@ def _listed(root: str, sensors: Sequence[str]) -> list[_File]:
     return list(files.values())
 
 
-def _unasked(root: str) -> list[_File]:
+def _unasked(root: str) -> list[_SensorFile]:
     files = next(filter(None, (_find(root, sensor) for sensor in _METERS)), None)
     if not files:
         raise NoSensorError(

@@ -13,7 +13,7 @@ from typing import Any
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.core.meter import Subject
-from jobacct.collector.energy.attribution import Attribution, Activity, Share
+from jobacct.collector.energy.attribution import Activity, Attribution, Share
 from jobacct.collector.energy.catalog import Choice
 from jobacct.collector.energy.shared import BusyError, SharedAttribution
 from jobacct.collector.energy.source import BadReadingError, read_words

@@ -268,7 +268,10 @@ class RunningStep:
             if afresh:
                 with contextlib.suppress(StepEndedError), self._changing():
                     self._step.read_tasks([task for tasks in found for task in tasks])
-            return self._step.account.figures, [tasks[0].figures if tasks else {} for tasks in found]
+            from jobacct.collector.step.gpu_figures import figures_with_gpus  # no launch needs it
+
+            whole, *figures = figures_with_gpus(self._step, [tasks[0] if tasks else None for tasks in found])
+            return whole, figures
 
     def _read(self) -> None:
         with contextlib.suppress(StepEndedError), self._changing():

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobacct.collector.energy.attribution import Attribution, Activity, Share
+from jobacct.collector.energy.attribution import Activity, Attribution, Share
 
 IDLE = Activity(4, 0, {})
 

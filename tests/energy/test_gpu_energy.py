@@ -1,6 +1,7 @@
 """GPU joules in the model, on a clock of the test's own. The node has 4 CPUs."""
 
 import json
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -74,7 +75,7 @@ def test_between_two_readings_of_the_gpus_their_power_stays_out_of_the_price():
             node.read_gpus()
         node.sample()
         bills.append(node.bill("cpu"))
-    assert [later - earlier for earlier, later in zip(bills[40:], bills[41:], strict=False)] == pytest.approx([10] * 19)
+    assert [later - earlier for earlier, later in pairwise(bills[40:])] == pytest.approx([10] * 19)
     assert (node.bill("cpu"), node.bill("gpu")) == pytest.approx((600, 1800))
 
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from jobacct.collector.core.slurm.tres import CPU, DISK, ENERGY, MEM, VMEM
+from tests.support.gpus import stand_in
 from tests.support.sensors import Powercap
 from tests.support.service import ended_job
 from tests.support.stepd import (
@@ -21,7 +22,7 @@ from tests.support.stepd import (
     packet_of,
     sound_reply,
 )
-from tests.support.steps import near
+from tests.support.steps import near, wait_until
 from tests.support.workloads import MIB, WORKLOAD, workload
 
 pytestmark = [pytest.mark.kernel, pytest.mark.host]
@@ -234,6 +235,17 @@ def test_gpu_tres_are_each_task_s_highest_and_need_no_scan(built, top, sockets, 
     assert gpu_tres(live) == [(counted * 100 * MIB, 300 * MIB), (counted * 20, 150)]
     assert step == "extern" or gpu_tres(ended) == [(600 * MIB, 300 * MIB), (300, 150)]
     assert ended.scans == 1
+
+
+def test_slurm_gets_the_gpu_meter_s_figures(daemon, served):
+    with stand_in() as nvidia:
+        first, second = nvidia.add(), nvidia.add()
+        daemon.start()
+        command = nvidia.using(first, *nvidia.using(second, "cat", mib=100, percent=30), mib=200, percent=50)
+        stepd = served(command, env=GPU_TRES)
+        wait_until(lambda: gpu_tres(stepd.sstat()) == [(300 * MIB, 300 * MIB), (80, 80)], pause_s=0.1)
+        assert gpu_tres(stepd.finish()) == [(300 * MIB, 300 * MIB), (80, 80)]
+        daemon.stop()
 
 
 @pytest.mark.parametrize(
