@@ -56,6 +56,16 @@ def test_overlapping_zones_count_once_and_the_choice_is_stated(sysfs, zones, sou
     assert node.read().scope == scope
 
 
+def test_what_is_drawn_after_a_step_s_end_is_not_its_own(sysfs):
+    tree, step = Powercap(sysfs), StepMeter(load_settings({}))
+    step.start(Subject("step"))
+    tree.use(20)
+    step.mark_end()
+    tree.use(500)
+    step.stop()
+    assert (step.read(0).node_joules, step.read(0).coverage) == (20, 1)
+
+
 def test_a_counter_that_stands_still_is_unknown_and_not_zero(sysfs):
     Powercap(sysfs)
     step = StepMeter(load_settings({}))
