@@ -37,6 +37,7 @@ _SETTINGS = (
     "memory_peak",
     "energy",
     "gpu",
+    "gpu_period",
     "history",
 )
 

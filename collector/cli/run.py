@@ -25,7 +25,7 @@ jobacct run -n 8 --job 42 -- sh -c 'echo I am rank $JOBACCT_RANK'
 """
 
 _ENDING = ("grace", "oom_kill_step", "kill_on_bad_exit")
-MEASURING = ("freq", "tracker", "memory_peak", "proc_memory", "energy", "gpu", "slurm_protocol", "quiet")
+MEASURING = ("freq", "tracker", "memory_peak", "proc_memory", "energy", "gpu", "gpu_period", "slurm_protocol", "quiet")
 _FAILURES_NAMED = 8
 
 

@@ -96,6 +96,7 @@ class Settings:
     ipmi_password_file: str | None = _option(v.path, None, "FILE", "a file that holds its password")
 
     gpu: str = _one_of("auto|none|nvidia|amd", "whose GPUs are metered")
+    gpu_period: float = _option(v.seconds(0.02, 3600), 1.0, "SECONDS", "time between readings of the GPUs")
     gpu_timeout: float = _option(v.seconds(0.05, 3600), 30.0, "SECONDS", "deadline for one call to a GPU's driver")
 
     def __init__(self) -> None:

@@ -124,5 +124,7 @@ def frequency_over(earlier: Frequency, value: Any) -> Frequency:
     if isinstance(value, dict):
         value = ",".join(f"{kind}={period}" for kind, period in value.items())
     given = parse_frequency(value)
-    named = {item.rpartition("=")[0].strip() or "task" for item in str(value).lower().split(",")}
-    return earlier._replace(**{kind: getattr(given, kind) for kind in named})
+    names_task = any("energy" not in item for item in str(value).lower().split(","))
+    return Frequency(
+        given.task if names_task else earlier.task, earlier.energy if given.energy is None else given.energy
+    )

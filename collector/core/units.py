@@ -47,18 +47,17 @@ def parse_duration(value: str | float) -> float:
 
 
 class Frequency(NamedTuple):
-    """Sampling periods in seconds. 0 samples only at the end; None leaves a meter its own period."""
+    """Sampling periods in seconds. 0 samples only at the end; None leaves the energy meter its own period."""
 
     task: float = 30.0
     energy: float | None = None
-    gpu: float | None = None
 
 
 def parse_frequency(value: str | float) -> Frequency:
-    """`30`, `0.1` or `task=5,energy=1,gpu=0.5`."""
+    """`30`, `0.1` or `task=5,energy=1`."""
     periods: dict[str, float] = {}
     for item in str(value).lower().split(","):
-        match = re.fullmatch(r"\s*(?:(task|energy|gpu)\s*=\s*)?" + _NUMBER + r"s?\s*", item)
+        match = re.fullmatch(r"\s*(?:(task|energy)\s*=\s*)?" + _NUMBER + r"s?\s*", item)
         if not match or (match[1] or "task") in periods:
             raise InputError(f"{value!r} is not a sampling period: write seconds, as in 30, 0.1 or task=5,energy=1")
         period = periods[match[1] or "task"] = float(match[2])

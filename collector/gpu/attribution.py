@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jobacct.collector.gpu.allocation import allocated
 from jobacct.collector.gpu.device_program import read_program
 from jobacct.collector.gpu.driver import Card, Device
-from jobacct.collector.gpu.folder import LATE_S, SILENCE, StepEntry, StepUse, Tally
+from jobacct.collector.gpu.folder import LATE_S, SILENCE, DeviceUse, StepEntry, StepUse
 from jobacct.collector.gpu.owners import Owner, Owners
 from jobacct.collector.gpu.totals import GpuJoules
 from jobacct.collector.host import procfs
@@ -158,7 +158,7 @@ def _add_use(
         if not is_listed:
             continue
         if uuid not in use.tallies:
-            use.tallies[uuid] = Tally(replace(device.gpu))
+            use.tallies[uuid] = DeviceUse(replace(device.gpu))
         missed[uuid] = passed_s if problem else passed_s - stretch.seconds
         if not problem:
             _tally(use.tallies[uuid], stretch, device, pids)
@@ -168,14 +168,17 @@ def _add_use(
                     by_task.setdefault(task, []).append(pid)
             for task, its in by_task.items():
                 _tally(
-                    use.tasks.setdefault(task, {}).setdefault(uuid, Tally(replace(device.gpu))), stretch, device, its
+                    use.tasks.setdefault(task, {}).setdefault(uuid, DeviceUse(replace(device.gpu))),
+                    stretch,
+                    device,
+                    its,
                 )
     for uuid, tally in use.tallies.items():
         tally.missed_s += missed[uuid]
     return gaps
 
 
-def _tally(tally: Tally, stretch: Stretch, device: Device, pids: Collection[int]) -> None:
+def _tally(tally: DeviceUse, stretch: Stretch, device: Device, pids: Collection[int]) -> None:
     gpu, clients = tally.gpu, [device.clients[pid] for pid in pids]
     share, busy = sum(stretch.shares[gpu.uuid][pid] for pid in pids), busy_of(device, pids)
     tally.held_s += stretch.seconds * bool(pids)

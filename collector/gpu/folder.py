@@ -54,7 +54,7 @@ class StepEntry:
 
 
 @dataclass
-class Tally:
+class DeviceUse:
     """One step's or task's use of one device."""
 
     gpu: Gpu
@@ -69,8 +69,8 @@ class StepUse:
     read_s: float | None = None  # when the latest reading began
     found: dict[str, int] | None = None  # how many devices of each name could be read. None: no driver ever answered
     allocated: list[str] | None = None
-    tallies: dict[str, Tally] = field(default_factory=dict)  # by uuid
-    tasks: dict[str, dict[str, Tally]] = field(default_factory=dict)
+    tallies: dict[str, DeviceUse] = field(default_factory=dict)  # by uuid
+    tasks: dict[str, dict[str, DeviceUse]] = field(default_factory=dict)
     gaps_s: dict[str, float] = field(default_factory=dict)  # by cause
 
 

@@ -9,14 +9,22 @@ from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import JobacctError, describe_fault
 from jobacct.collector.core.meter import Subject
 from jobacct.collector.core.record import Gpu, Source, StepRecord, Usage
-from jobacct.collector.gpu.folder import LATE_S, SILENCE, GpuFolder, KnownProcess, StepEntry, StepUse, Tally, own_path
+from jobacct.collector.gpu.folder import (
+    LATE_S,
+    SILENCE,
+    DeviceUse,
+    GpuFolder,
+    KnownProcess,
+    StepEntry,
+    StepUse,
+    own_path,
+)
 from jobacct.collector.gpu.reader import keep_running, wait_while_healthy
 from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.folders import names_in
 from jobacct.collector.trackers.table import ProcessTable, Scope
 
-_PERIOD_S = 1.0
 _TEND_S = 1.0
 _TRIFLE = 0.1  # of the time: less than this, unobserved, changes no verdict
 _SOURCES: dict[str, Source] = {"busy_s": "sampled", "memory_peak_bytes": "sampled", "joules": "attributed"}
@@ -29,7 +37,7 @@ class GpuMeter:
         self, settings: Settings, vendors: list[str], table: ProcessTable, tasks: Callable[[], list[Scope]]
     ) -> None:
         self._table, self._tasks = table, tasks
-        own, period_s = procfs.status(os.getpid()), settings.freq.gpu or _PERIOD_S
+        own, period_s = procfs.status(os.getpid()), settings.gpu_period
         self._entry = StepEntry(
             os.getpid(), own.start_ticks if own else None, 0, vendors, period_s, settings.gpu_timeout
         )
@@ -153,12 +161,13 @@ class GpuMeter:
         gpus = self._gpus(tallies, before[0].gpus if before else None, usage.node)
         usage.gpus = gpus if gpus or self.use.found else None
 
-    def _gpus(self, tallies: Mapping[str, Tally], earlier: Iterable[Gpu] | None, node: str | None) -> list[Gpu]:
+    def _gpus(self, tallies: Mapping[str, DeviceUse], earlier: Iterable[Gpu] | None, node: str | None) -> list[Gpu]:
         use, gpus = self.use, {gpu.uuid: _without_levels(gpu) for gpu in earlier or ()}
         silent_s, metered_s = self._silent_s(use), (use.read_s or 0) - self._entry.since_s
         for uuid, tally in tallies.items():
             gpu = _without_levels(tally.gpu) if silent_s else replace(tally.gpu)
-            gpu.node, gpu.allocated = node or None, None if use.allocated is None else uuid in use.allocated
+            gpu.node = node or None
+            gpu.allocated = gpus.get(uuid, gpu).allocated if use.allocated is None else uuid in use.allocated
             if tally.unknown_s > (0.5 if gpu.busy_s else _TRIFLE) * tally.held_s:
                 gpu.busy_s = None
             has_gap = (use.gaps_s or silent_s) and tally.missed_s + silent_s > _TRIFLE * (metered_s + silent_s)

@@ -12,7 +12,7 @@ class Step:
     """A `Gather` whose tasks wait until it ends."""
 
     def __init__(self, tasks, **settings):
-        self.gather = Gather(**{"freq": "gpu=0.03", "history": False, "tracker": "proc"} | settings)
+        self.gather = Gather(**{"gpu_period": 0.03, "history": False, "tracker": "proc"} | settings)
         self.tasks = [self.gather.popen(["cat"], task_id=rank, stdin=subprocess.PIPE) for rank in range(tasks)]
         self.pid, self.final = self.tasks[0].pid, None
 

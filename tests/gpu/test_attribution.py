@@ -9,7 +9,7 @@ import pytest
 from pytest import approx
 
 from jobacct.collector.config import load_settings
-from jobacct.collector.core.errors import InputError, UnavailableError
+from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.record import Gpu
 from jobacct.collector.core.units import parse_gpus
 from jobacct.collector.gpu.allocation import allocated
@@ -150,10 +150,6 @@ def test_settings(monkeypatch, tmp_path):
     assert found == [["nvidia", "amd"], ["amd"], []]
     os.chown(tmp_path, 12345, 0)  # root loads no library that a user could replace
     assert find_vendors(load_settings({})) == ["amd"]
-    (config := tmp_path / "config").write_text('freq = "5,energy=2"')
-    assert load_settings({"config": config, "freq": "gpu=0.5"}).freq == (5, 2, 0.5)
-    with pytest.raises(InputError, match="out of range"):
-        load_settings({"freq": "gpu=0.001"})
 
 
 def test_a_launch_with_no_gpu_imports_one_small_module(tmp_path, monkeypatch):

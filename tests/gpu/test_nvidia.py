@@ -242,9 +242,9 @@ def test_the_last_stretch_is_read_whatever_the_period(nvidia, new_step, monkeypa
     monkeypatch.setattr("jobacct.collector.gpu.reader._PATIENCE_S", 60)
     monkeypatch.setattr("jobacct.collector.gpu.reader._SLOW_CALL_S", 60)
     nvidia.add()
-    step = new_step(freq="gpu=3600")
+    step = new_step(gpu_period=3600)
     assert step.end().gpus == [] and not gaps(step.final)
-    with Gather(history=False, freq="gpu=3600") as gather:
+    with Gather(history=False, gpu_period=3600) as gather:
         task = gather.popen(nvidia.using(0, "cat", mib=3, percent=100), stdin=subprocess.PIPE)
         before = wait_until(lambda: [gpu for gpu in gather.record().gpus or () if gpu.busy_s])[0]
         task.communicate()
@@ -254,7 +254,7 @@ def test_the_last_stretch_is_read_whatever_the_period(nvidia, new_step, monkeypa
 
 def test_a_reattached_step_adds_to_its_earlier_figures(nvidia):
     nvidia.add()
-    gather = Gather("job", "0", freq="gpu=0.03")
+    gather = Gather("job", "0", gpu_period=0.03)
     task = gather.popen(nvidia.using(0, "cat", mib=80, percent=50), stdin=subprocess.PIPE)
     before = wait_until(lambda: [gpu for gpu in gather.record().gpus or () if (gpu.joules or 0) > 20])[0]
     gather.detach()

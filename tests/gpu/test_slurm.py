@@ -22,7 +22,7 @@ def node():
     files = [Path(f"/dev/nvidia{minor}") for minor in (7, 6)]
     for file in files:
         os.mknod(file, stat.S_IFCHR | 0o666, os.makedev(195, int(file.name[-1])))
-    with stand_in() as gpus, services("--freq=task=2,gpu=2") as running:
+    with stand_in() as gpus, services("--freq=2", "--gpu-period=2") as running:
         gpus.add(), gpus.add()
         yield running, gpus
     for file in (*files, Path("/etc/slurm/gres.conf")):

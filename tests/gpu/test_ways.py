@@ -21,7 +21,7 @@ from tests.support.workloads import MIB
 
 pytestmark = [pytest.mark.kernel, pytest.mark.host]
 
-FAST = "--freq=task=0.1,gpu=0.05"
+FAST = "--gpu-period=0.05"
 IN_SLURM = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_GPUS": "0,1", "SLURM_JOB_GPUS": "0,1,2"}
 
 

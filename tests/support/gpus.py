@@ -2,7 +2,7 @@
 
     def test_it(nvidia):                              # the fixture, imported from here, sets the environment
         gpu = nvidia.add(watts=200)                   # its uuid is "GPU-0", and the next device's ends in 1
-        run_cli(["--freq=gpu=0.05"], nvidia.using(gpu, "sleep", 2, mib=100, percent=50))
+        run_cli(["--gpu-period=0.05"], nvidia.using(gpu, "sleep", 2, mib=100, percent=50))
         nvidia.use(gpu, pid, mib=100, percent=50)     # or for a process that runs already
 
 A use lasts until its process ends. A process that does not inherit the environment needs `nvidia.variables`.
