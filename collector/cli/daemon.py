@@ -38,6 +38,8 @@ _SETTINGS = (
     "filesystems",
     "network",
     "energy",
+    "gpu",
+    "gpu_period",
     "history",
 )
 

@@ -66,6 +66,14 @@ def parse_frequency(value: str | float) -> Frequency:
     return Frequency(**periods)
 
 
+def parse_gpus(ids: str | None, visible: str | None = None) -> tuple[str, ...] | None:
+    """From Slurm's list of indexes. CUDA's list, which counts from 0 in a confined job, is better if it has uuids."""
+    if ids is None or not re.fullmatch(r"(?:[\w/-]{1,96}(?:,[\w/-]{1,96}){0,255})?", ids, re.ASCII):
+        return None
+    words, uuids = tuple(dict.fromkeys(filter(None, ids.split(",")))), parse_gpus(visible) or ()
+    return uuids if len(uuids) == len(words) and all(word[:4] in ("GPU-", "MIG-") for word in uuids) else words
+
+
 def check_id(value: str | int, what: str) -> str:
     """A job or step id. It names folders and sockets, and a dot separates the two, so the alphabet is small."""
     text = str(value)

@@ -1,7 +1,10 @@
 """The energy of the node's GPUs, for the meter that shares out the node's."""
 
+import json
 from collections.abc import Mapping
 from typing import NamedTuple
+
+from jobacct.collector.host.folders import names_in, runtime_dir
 
 
 class GpuJoules(NamedTuple):
@@ -13,3 +16,16 @@ class GpuJoules(NamedTuple):
     steps_j: float  # of all steps, ended ones too; one inside another counts once
     other_j: float  # of processes that are in no step
     by_step: Mapping[str, float]  # of the steps that run, by `Subject.key`
+
+
+def read_totals() -> GpuJoules | None:
+    """As the node's reader last published them. None where no GPU is metered. It never waits or raises."""
+    if not names_in(f"{runtime_dir()}/gpu"):
+        return None
+    from jobacct.collector.gpu.folder import GpuFolder, own_path
+
+    try:
+        folder = GpuFolder(own_path())
+        return GpuJoules(*json.loads(folder.read("totals"))) if folder.reader().is_running() else None
+    except (OSError, ValueError, TypeError):
+        return None

@@ -300,4 +300,8 @@ def _opening(plan: Plan, step_id: str) -> Iterator[Pair]:
     yield from ((key, int(getattr(settings, key))) for key in _SWITCHES)
     yield from {"spool": settings.spool, "energy": int(settings.energy != "none")}.items()
     yield from {"tracker": None if settings.tracker == "auto" else settings.tracker}.items()
+    yield from {
+        "gpu": None if settings.gpu == "auto" else settings.gpu,
+        "gpus": ",".join(plan.gpus or ()) or None,
+    }.items()
     yield "news", int(bool(plan.observers))

@@ -78,6 +78,8 @@ class RunningStep:
             plan = plan._replace(observers=[*plan.observers, *filter(None, [self._writer])])
             self._step = Measurement(plan, registration.step_id, cgroups, self._cost, registration.write_down)
             undo.callback(self._step.close)
+            if plan.ticked and self._step.gpus:
+                self._idle.gpu_stamp = self._step.gpus.stamp
             self._enforcer = Enforcer(self._step, registration.write_down)
             self._tasks = Tasks(self._step, registration.write_down, self._task_ended)
             self._duties = Duties(
@@ -266,7 +268,10 @@ class RunningStep:
             if afresh:
                 with contextlib.suppress(StepEndedError), self._changing():
                     self._step.read_tasks([task for tasks in found for task in tasks])
-            return self._step.account.figures, [tasks[0].figures if tasks else {} for tasks in found]
+            from jobacct.collector.step.gpu_figures import figures_with_gpus  # no launch needs it
+
+            whole, *figures = figures_with_gpus(self._step, [tasks[0] if tasks else None for tasks in found])
+            return whole, figures
 
     def _read(self) -> None:
         with contextlib.suppress(StepEndedError), self._changing():

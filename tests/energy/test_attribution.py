@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobacct.collector.energy.attribution import Attribution, CpuTimes, Share
+from jobacct.collector.energy.attribution import Activity, Attribution, Share
 
-IDLE = CpuTimes(4, 0, {})
+IDLE = Activity(4, 0, {})
 
 
 def node_with(idle_watts=None, **cgroups):
@@ -35,6 +35,15 @@ def test_the_first_sample_stands_for_a_short_start_up_but_not_a_long_one():
     state, node = node_with()
     state.add_watts(50, 100, IDLE)
     assert (node.node_j, node.coverage()) == (50, 0.01)
+
+
+def test_a_step_that_ended_before_the_first_reading_is_not_billed_for_the_wait():
+    for readings in [(0.2, 100)], [(0.1, {"x": (5_000_000, 0)}), (0.2, {"x": (15_000_000, 0)})]:
+        state, node = node_with()
+        node.until = 0.01
+        for time, value in readings:
+            (state.add_watts if value == 100 else state.add_counters)(time, value, IDLE)
+        assert (node.node_j, node.coverage()) == (pytest.approx(1), 1)
 
 
 def test_failures_make_a_gap_and_do_not_reset_the_total():
@@ -68,30 +77,30 @@ def test_a_counter_bridges_a_failed_read_but_not_a_silence_long_enough_for_two_w
 
 def test_cpu_time_model():
     state, node = node_with(a="/a", b="/b")
-    state.add_watts(1, 400, CpuTimes(4, 2.5, {"a": 1.5, "b": 0.5}))
+    state.add_watts(1, 400, Activity(4, 2.5, {"a": 1.5, "b": 0.5}))
     assert (state.shares["a"].joules, state.shares["b"].joules) == (150, 50)
     assert (node.steps_j, node.other_j, node.node_j) == (200, 50, 400)
 
 
 def test_above_idle_model():
     state, node = node_with(150, a="/a", b="/b")
-    state.add_watts(1, 400, CpuTimes(4, 2.5, {"a": 1.5, "b": 0.5}))
+    state.add_watts(1, 400, Activity(4, 2.5, {"a": 1.5, "b": 0.5}))
     assert (state.shares["a"].joules, state.shares["b"].joules) == (150, 50)
-    state.add_watts(2, 400, CpuTimes(4, 3.5, {"a": 2.5, "b": 0.5}))
+    state.add_watts(2, 400, Activity(4, 3.5, {"a": 2.5, "b": 0.5}))
     assert (state.shares["a"].joules, node.steps_j, node.other_j) == (400, 450, 50)
 
 
 def test_a_step_pays_the_price_of_the_time_in_which_it_ran():
     state, _ = node_with(cheap="/a", dear="/b")
     state.add_counters(0, {"x": (0, None)}, IDLE)
-    state.add_counters(1, {"x": (100_000_000, None)}, CpuTimes(4, 1, {"cheap": 1, "dear": 0}))
-    state.add_counters(2, {"x": (500_000_000, None)}, CpuTimes(4, 2, {"cheap": 1, "dear": 1}))
+    state.add_counters(1, {"x": (100_000_000, None)}, Activity(4, 1, {"cheap": 1, "dear": 0}))
+    state.add_counters(2, {"x": (500_000_000, None)}, Activity(4, 2, {"cheap": 1, "dear": 1}))
     assert (state.shares["cheap"].joules, state.shares["dear"].joules) == (25, 100)
 
 
 def test_a_step_inside_another_counts_once_in_the_total():
     state, node = node_with(outer="/a", inner="/a/b", sibling="/a-b")
-    state.add_watts(1, 400, CpuTimes(4, 3, {"outer": 2, "inner": 1, "sibling": 1}))
+    state.add_watts(1, 400, Activity(4, 3, {"outer": 2, "inner": 1, "sibling": 1}))
     assert (state.shares["inner"].joules, node.steps_j, node.other_j) == (100, 300, 0)
 
 
@@ -99,9 +108,9 @@ def test_a_step_that_ends_between_samples_is_counted_among_the_steps():
     state, node = node_with(a="/a")
     state.add_watts(0, 400, IDLE)
     final = copy(state)
-    final.extend(0.5, CpuTimes(4, 1, {"a": 1}))
+    final.extend(0.5, Activity(4, 1, {"a": 1}))
     state.remove_share("a", final.shares["a"])
-    state.add_watts(1, 400, CpuTimes(4, 1, {}))
+    state.add_watts(1, 400, Activity(4, 1, {}))
     assert (final.shares["a"].joules, node.steps_j, node.other_j) == (100, 100, 0)
 
 
@@ -115,7 +124,7 @@ def test_shares_always_add_up(ticks, idle_watts):
     now = busy = a = b = 0
     for seconds, watts, more_busy, more_a, more_b in ticks:
         now, busy, a, b = now + seconds, busy + more_busy, a + more_a, b + more_b
-        cpu = CpuTimes(4, busy, {"a": a, "b": b})
+        cpu = Activity(4, busy, {"a": a, "b": b})
         if watts:
             state.add_watts(now, watts, cpu)
         else:
