@@ -146,7 +146,7 @@ class JobMetrics:
         )
         reading = self._service.meter.read()
         if reading.source:
-            add = families.adder("jobacct_node_", source=printable(reading.source), scope=_scope(reading) or "")
+            add = families.adder("jobacct_node_", source=printable(reading.source), scope=reading.scope or "")
             add("energy_meter_info", "The energy meter, and what it covers", 1)
         for use in ("steps", "other", "idle"):  # where one job runs, the first is its energy
             add = families.adder("jobacct_node_", use=use)
@@ -156,12 +156,8 @@ class JobMetrics:
         yield from self._node.collect()
 
 
-def _scope(reading: Reading) -> str | None:
-    return getattr(reading, "scope", None)
-
-
 def _metered(reading: Reading) -> str:
-    return metered_text(_scope(reading), reading.source)
+    return metered_text(reading.scope, reading.source)
 
 
 def _add_devices(families: _Families, records: list[StepRecord]) -> int:

@@ -10,7 +10,7 @@ import pytest
 from jobacct.bpf import registry
 from jobacct.bpf.hooks import Hooks
 from jobacct.bpf.libbpf import library
-from jobacct.bpf.loader import LibbpfLoader
+from jobacct.bpf.loader import TRAFFIC_GROUPS, LibbpfLoader
 from jobacct.collector import Gather, run
 from tests.support.leaks import keys_in, open_descriptors, published, rings_in
 from tests.support.steps import JOBACCT, innards, jobacct, near, run_here, started, wait_until
@@ -29,6 +29,7 @@ def ids(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "FOLDER", str(tmp_path / "registry/v1"))
     with contextlib.closing(Hooks(LibbpfLoader())) as hooks:
         hooks.watch(2**62, 0)
+        hooks.attach(*TRAFFIC_GROUPS)
         hooks.follow_memory(library().WATCH_CHANGES)
         yield published(registry.FOLDER)
 

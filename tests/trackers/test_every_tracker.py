@@ -57,7 +57,7 @@ def tracker(request):
 
 def figures_of(record):
     plain = record.to_dict()
-    parts = ("cpu", "memory", "io", "processes", "pressure")
+    parts = ("cpu", "memory", "io", "network", "processes", "pressure")
     return {f"{part}.{name}" for part in parts for name, value in plain[part].items() if value is not None}
 
 
