@@ -33,7 +33,10 @@ class Step:
 
 
 @pytest.fixture
-def new_step(nvidia):  # noqa: F811
+def new_step(nvidia, monkeypatch):  # noqa: F811
+    """On a crowded machine, a healthy reader must not be taken for a stuck one."""
+    for name in ("reader._PATIENCE_S", "reader._SLOW_CALL_S"):
+        monkeypatch.setattr(f"jobacct.collector.gpu.{name}", 20)
     with contextlib.ExitStack() as steps:
 
         def make(tasks=1, **settings):

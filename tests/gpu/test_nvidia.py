@@ -192,7 +192,9 @@ def test_a_driver_that_will_not_start_gives_null(nvidia, new_step):
 
 
 @pytest.mark.parametrize("call", ["nvmlInitWithFlags", "nvmlDeviceGetPowerUsage"])
-def test_steps_come_and_go_while_the_driver_hangs(nvidia, new_step, call):
+def test_steps_come_and_go_while_the_driver_hangs(nvidia, new_step, call, monkeypatch):
+    monkeypatch.setattr("jobacct.collector.gpu.reader._PATIENCE_S", 3600)
+    monkeypatch.setattr("jobacct.collector.gpu.reader._SLOW_CALL_S", 0.25)
     nvidia.add()
     nvidia.fail(call, "hang")
     first = new_step(gpu_timeout=3600)
@@ -238,9 +240,7 @@ def test_no_second_reader_starts_while_one_cannot_be_killed(nvidia, new_step):
         os.kill(reader, signal.SIGCONT)
 
 
-def test_the_last_stretch_is_read_whatever_the_period(nvidia, new_step, monkeypatch):
-    monkeypatch.setattr("jobacct.collector.gpu.reader._PATIENCE_S", 60)
-    monkeypatch.setattr("jobacct.collector.gpu.reader._SLOW_CALL_S", 60)
+def test_the_last_stretch_is_read_whatever_the_period(nvidia, new_step):
     nvidia.add()
     step = new_step(gpu_period=3600)
     assert step.end().gpus == [] and not gaps(step.final)

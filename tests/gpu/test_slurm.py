@@ -41,7 +41,9 @@ def steps_of(running, script, count, *options):
 
 
 def listed(record):
-    return [(gpu.uuid, gpu.allocated, gpu.busy_s) for gpu in record.gpus]
+    """The reader starts so slowly in the guest that it may miss too much of a step to give zeros."""
+    assert not any(gpu.busy_s for gpu in record.gpus)
+    return [(gpu.uuid, gpu.allocated) for gpu in record.gpus]
 
 
 def test_the_plugin_tells_what_slurm_gave_and_not_what_the_job_says(node):
@@ -50,8 +52,8 @@ def test_the_plugin_tells_what_slurm_gave_and_not_what_the_job_says(node):
     with running.plugin():
         script = "SLURM_STEP_GPUS=1 srun --gres=gpu:1 sleep 15; SLURM_STEP_GPUS=1 srun --gres=none sleep 5"
         steps = steps_of(running, script, 3, "--gres=gpu:2")
-    assert listed(steps["batch"]) == [("GPU-0", True, 0), ("GPU-1", True, 0)]
-    assert listed(steps["0"]) == [("GPU-0", True, 0)]
+    assert listed(steps["batch"]) == [("GPU-0", True), ("GPU-1", True)]
+    assert listed(steps["0"]) == [("GPU-0", True)]
     assert listed(steps["1"]) == []
     assert [steps[name].request.gpus for name in ("batch", "0", "1")] == [2, 1, None]
 
@@ -69,5 +71,5 @@ def test_the_device_program_decides_where_slurms_indexes_are_in_another_order(no
         running.let_go(job)
         steps = account(job, 2).steps
     for name in ("batch", "extern"):
-        assert listed(steps[name].record) == [("GPU-1", True, 0)]
+        assert listed(steps[name].record) == [("GPU-1", True)]
         assert steps[name].record.request.gpus == 1

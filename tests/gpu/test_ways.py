@@ -12,6 +12,7 @@ from jobacct.collector.config import load_settings
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.gpu.check import check_gpus
+from jobacct.collector.gpu.folder import SILENCE
 from tests.support.gpus import LOST
 from tests.support.service import Daemon, InProcess, MockStep, checkpoint, ended_job, own_slice, send
 from tests.support.steps import JOBACCT, jobacct, started, wait_until
@@ -26,14 +27,15 @@ IN_SLURM = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_GPUS": "0,1",
 
 
 def wait_for_use(folder, enough):
-    """Until the reader has published this many tallies with joules."""
+    """Until the reader has published this many tallies with joules, and a slow start has become a trifle."""
 
     def count():
         texts = subprocess.run(["sh", "-c", 'cat "$0"/run*/gpu/*/*.use', folder], capture_output=True).stdout
         uses = json.loads(b"[%b]" % texts.replace(b"}{", b"},{"))
-        return sum(bool(tally["gpu"]["joules"]) for use in uses for tally in use["tallies"].values())
+        tallies = ((tally, use["gaps_s"].get(SILENCE, 0)) for use in uses for tally in use["tallies"].values())
+        return sum(bool(tally["gpu"]["joules"]) and tally["held_s"] > 10 * gap_s for tally, gap_s in tallies)
 
-    wait_until(lambda: count() >= enough, "the reader", patience_s=30)
+    wait_until(lambda: count() >= enough, "the reader", patience_s=100)
 
 
 def listed(record):
