@@ -9,6 +9,7 @@ from jobacct.collector.core.text import clipped
 
 _LONGEST_NAME = 60
 _SHORTEST_S = 1e-6
+_TRIFLING_GAP = 0.01  # of the run, as when a driver is slow to start
 
 
 def gpu_sum(gpus: Sequence[Gpu] | None, key: str) -> Any:
@@ -37,8 +38,8 @@ def is_unused(gpu: Gpu) -> bool:
 
 
 def has_gpu_gap(record: StepRecord) -> bool:
-    """Whether its GPUs may have done more than it shows. Their meter tells of a gap only in a note under its key."""
-    return not record.quality.complete or any("gpus: " in note for note in record.quality.notes)
+    """Whether its GPUs may have done much more than it shows."""
+    return not record.quality.complete or (record.quality.gpu_gap_s or 0) > _TRIFLING_GAP * (record.elapsed_s or 0)
 
 
 def unused_text(record: StepRecord) -> str:

@@ -115,7 +115,7 @@ def _held(parts: Sequence[StepRecord]) -> Request:
         shares = {part.node: share for part in own if (share := getattr(part.request, key))}
         return sum(shares.values()) if len(shares) == count else None
 
-    return Request(total("cpus"), total("mem_bytes"), agreed(part.request.time_s for part in own), count)
+    return Request(total("cpus"), total("mem_bytes"), agreed(part.request.time_s for part in own), count, total("gpus"))
 
 
 def _either(first: Request, second: Request) -> Request:

@@ -222,6 +222,8 @@ def _filesystems(parts: list[StepRecord]) -> list[Filesystem] | None:
 
 def _merge_gpus(merged: StepRecord, parts: list[StepRecord]) -> None:
     """A part with no meter, as on a node with no GPU, adds none."""
+    gaps_s = [gap_s for gap_s in _values(parts, "quality.gpu_gap_s") if gap_s is not None]
+    merged.quality.gpu_gap_s = _total(gaps_s) if gaps_s else None
     if not (metered := [part for part in parts if part.gpus is not None]):
         return
     uses = ((replace(gpu, node=gpu.node or part.node or None), part) for part in metered for gpu in part.gpus or ())

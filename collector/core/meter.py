@@ -17,7 +17,7 @@ class Subject(NamedTuple):
 class Meter(Protocol):
     """Made from the settings, which raises UnavailableError if they name a sensor that cannot be used.
 
-    After that no method raises or waits for a sensor: a read that can hang belongs in a child process.
+    After that no method raises, and only `stop` waits, briefly: a read that can hang belongs in a child process.
     """
 
     def start(self, subject: Subject) -> None:

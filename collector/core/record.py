@@ -307,6 +307,7 @@ class Quality(Part):
     complete: bool = True  # False: part of the step went unobserved, and `notes` says which
     sources: dict[str, Source] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    gpu_gap_s: float | None = _figure("seconds", "own")  # in which GPUs went unread, or its share was unknown
 
 
 @_part

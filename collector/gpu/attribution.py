@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jobacct.collector.gpu.allocation import allocated
 from jobacct.collector.gpu.device_program import read_program
-from jobacct.collector.gpu.driver import Card, Device
+from jobacct.collector.gpu.driver import Card, Client, Device
 from jobacct.collector.gpu.folder import LATE_S, SILENCE, DeviceUse, StepEntry, StepUse
 from jobacct.collector.gpu.owners import Owner, Owners
 from jobacct.collector.gpu.totals import GpuJoules
@@ -65,6 +65,8 @@ class GpuAttribution:
     def add(self, now: float, by_vendor: Mapping[str, list[Card] | str], steps: Mapping[str, Followed]) -> None:
         """`by_vendor` has a driver's cards, or why it gave none."""
         cards = [card for found in by_vendor.values() if not isinstance(found, str) for card in found]
+        for card in cards:
+            _add_leavers(card, self._last.get(card.uuid))
         pids: dict[int, bool] = defaultdict(bool)
         for pid, client in (item for card in cards for device in card.devices for item in device.clients.items()):
             pids[pid] |= not client.has_left
@@ -116,6 +118,15 @@ class GpuAttribution:
             self._other_j += stretch.joules * share * (not keys)
             for key in keys:
                 self._by_step[key] = self._by_step.get(key, 0) + stretch.joules * share
+
+
+def _add_leavers(card: Card, last: Card | None) -> None:
+    """A process that has gone since the last reading was there for a part of the interval, with a sample or without."""
+    before = {device.gpu.uuid: device.clients for device in last.devices} if last else {}
+    for device in card.devices:
+        for pid, client in before.get(device.gpu.uuid, {}).items():
+            if not client.has_left and pid not in device.clients:
+                device.clients[pid] = Client(0, None if client.busy is None else 0, has_left=True)
 
 
 def energy_shares(card: Card) -> dict[str, dict[int, float]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import UnavailableError
@@ -19,14 +20,20 @@ def callers_variables() -> dict[str, str]:
 
 
 def named_library() -> str | None:
-    """The one on the caller's LD_LIBRARY_PATH. Root passes over one that a user owns, or has in their folder."""
+    """The one on the caller's LD_LIBRARY_PATH, where the system has none. That path often holds CUDA's stub."""
     for folder in callers_variables().get("LD_LIBRARY_PATH", "").split(":"):
         with contextlib.suppress(OSError):
-            if folder.startswith("/") and os.path.exists(f"{folder}/{_LIBRARY}"):
+            if folder.startswith("/") and os.path.exists(f"{folder}/{_LIBRARY}") and not _has_library():
                 parts = (path := os.path.realpath(f"{folder}/{_LIBRARY}")).split("/")
-                if os.geteuid() or not any(os.stat("/".join(parts[: n + 1])).st_uid for n in range(1, len(parts))):
+                if os.geteuid() or all(_is_roots_alone("/".join(parts[: n + 1])) for n in range(1, len(parts))):
                     return path
     return None
+
+
+def _is_roots_alone(path: str) -> bool:
+    info = os.stat(path)
+    is_sticky_folder = stat.S_ISDIR(info.st_mode) and info.st_mode & stat.S_ISVTX
+    return not info.st_uid and bool(is_sticky_folder or not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 
 
 def _has_nvidia() -> bool:

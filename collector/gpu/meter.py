@@ -151,7 +151,9 @@ class GpuMeter:
         for name, source in _SOURCES.items():
             if any(getattr(gpu, name) is not None for gpu in gpus):
                 record.quality.sources[f"gpus.{name}"] = source
-        record.quality.notes += self._notes(silent_s)
+        gaps, before_s = self._gaps(silent_s), (earlier and earlier.quality.gpu_gap_s) or 0
+        record.quality.gpu_gap_s = round(before_s + sum(seconds for seconds, _ in gaps), 6)
+        record.quality.notes += (f"gpus: {text}" for _, text in gaps)
 
     def fill_task(self, usage: Usage) -> None:
         """As of the last `fill`."""
@@ -178,16 +180,17 @@ class GpuMeter:
             gpus[uuid] = gpu
         return sorted(gpus.values(), key=lambda gpu: (gpu.index or 0, gpu.instance or 0, gpu.uuid))
 
-    def _notes(self, silent_s: float) -> list[str]:
+    def _gaps(self, silent_s: float) -> list[tuple[float, str]]:
+        """The length of each, and its note."""
         gaps_s = dict(self.use.gaps_s)
         if silent_s:
             cause = self.fault or SILENCE
             gaps_s[cause] = gaps_s.get(cause, 0) + silent_s
-        notes = [f"gpus: {seconds:.1f} s of the step went unmetered: {cause}" for cause, seconds in gaps_s.items()]
-        return notes + [
-            f"gpus: the step's own busy time on {tally.gpu.uuid} is unknown for {tally.unknown_s:.1f} s"
-            for tally in self.use.tallies.values()
-            if tally.unknown_s > _TRIFLE * tally.held_s
+        gaps = [(gap_s, f"{gap_s:.1f} s of the step went unmetered: {cause}") for cause, gap_s in gaps_s.items()]
+        return gaps + [
+            (one.unknown_s, f"the step's own busy time on {one.gpu.uuid} is unknown for {one.unknown_s:.1f} s")
+            for one in self.use.tallies.values()
+            if one.unknown_s > _TRIFLE * one.held_s
         ]
 
 

@@ -84,8 +84,8 @@ class Measurement:
         self.observers = Observers(plan.observers, self.note)
         self.account = Account(Scope(cgroups.cgroup))
         self.table = ProcessTable(self.account.scope, self._tell_of_ended, plan.keep_argv)
-        self.gpus = self._open_gpus()
-        self._meters: list[Meter] = [*filter(None, [self.gpus]), StepMeter(plan.settings)]  # energy reads the GPUs'
+        self.gpus, self._energy = self._open_gpus(), StepMeter(plan.settings)
+        self._meters: list[Meter] = [*filter(None, [self.gpus]), self._energy]  # energy reads the GPUs'
         job = cgroups.open_job(plan.job_folder)
         self._memory = StepMemory(
             self.table, job, has_memcg(cgroups.cgroup), plan.earlier.memory if plan.earlier else Memory()
@@ -333,6 +333,8 @@ class Measurement:
             self.note(f"these outlived SIGKILL, stuck in the kernel, and keep the cgroup: {names}", incomplete=True)
 
     def read_last(self) -> None:
+        if self.gpus:
+            self._energy.mark_end()
         for meter in self._meters:
             meter.stop()
         self.tracker.finish()

@@ -54,11 +54,11 @@ def test_steps_other_work_and_idle_add_up_and_a_nested_step_counts_once():
             card({child.pid: Client(5, 0.5), ME: Client(2, 0.25), PARENT: Client(9, 0.25)}, 1250),
             card({child.pid: Client(5, 0), PARENT: Client(9, 1)}, 1550),  # beside a busy one, holding memory is free
             card({child.pid: Client(6, 0), PARENT: Client(9, 0)}, 1630),
-            card(joules=1700, busy=0.3),  # by a process that has gone
+            card(joules=1700, busy=0.3),  # by the two that have just gone
         )
-    assert figures(steps["inner"]) == [(0.5, 140, 6)]
-    assert figures(steps["outer"]) == [(0.75, 190, 7)]
-    assert totals[1:] == (105, 700, 190, 50 + 300 + 40 + 70, {"inner": 140, "outer": 190})
+    assert figures(steps["inner"]) == [(0.5, 175, 6)]
+    assert figures(steps["outer"]) == [(0.75, 225, 7)]
+    assert totals[1:] == (105, 700, 225, 50 + 300 + 40 + 35, {"inner": 175, "outer": 225})
 
 
 def test_power_stands_in_for_a_counter_that_falls_and_a_long_silence_is_a_gap():
@@ -67,6 +67,12 @@ def test_power_stands_in_for_a_counter_that_falls_and_a_long_silence_is_a_gap():
     fed(steps, *readings, times=(100, 102, 200, 201))
     assert figures(steps["step"]) == [(3, 310, 1)]
     assert steps["step"].use.gaps_s == {SILENCE: 98}
+
+
+def test_a_process_that_has_just_left_pays_for_its_last_stretch():
+    steps = {"step": followed(ME)}
+    totals = fed(steps, card({ME: Client(1, 1)}, 100), card({ME: Client(1, 1)}, 400), card({}, 700), card({}, 750))
+    assert figures(steps["step"]) == [(1, 600, 1)] and totals.all_j == 650
 
 
 def test_a_pid_that_is_reused_is_not_the_steps():
@@ -148,7 +154,10 @@ def test_settings(monkeypatch, tmp_path):
     (tmp_path / "class/kfd/kfd").mkdir(parents=True)
     found = [find_vendors(load_settings({"gpu": word})) for word in ("auto", "amd", "none")]
     assert found == [["nvidia", "amd"], ["amd"], []]
-    os.chown(tmp_path, 12345, 0)  # root loads no library that a user could replace
+    (tmp_path / "libnvidia-ml.so.1").chmod(0o666)  # root loads no library that a user could replace
+    assert find_vendors(load_settings({})) == ["amd"]
+    (tmp_path / "libnvidia-ml.so.1").chmod(0o644)
+    os.chown(tmp_path, 12345, 0)
     assert find_vendors(load_settings({})) == ["amd"]
 
 

@@ -37,6 +37,7 @@ ADDED_FIGURES = {
     "processes": {"killed": None},
     "io": {"filesystems": None},
     "energy": {"scope": None},
+    "quality": {"gpu_gap_s": None},
 }
 
 

@@ -9,7 +9,6 @@ from tests.support.devices import START, gpu, gpu_step
 from tests.support.history import allocation, jobacct, listed, task
 
 GPU_FINDINGS = {"idle_gpus", "underused_gpus", "unallocated_gpus"}
-HUNG = "gpus: 95.0 s of the step went unmetered: the driver does not answer"
 
 
 def half_used():
@@ -64,7 +63,7 @@ def test_findings_and_advice_follow_each_gpu_s_use(reported, gpus, kinds, advise
     ("records", "efficiency"),
     [
         ([gpu_step("0", half_used(), quality=Quality(complete=False))], None),
-        ([gpu_step("batch", [gpu(0)]), gpu_step("0", [gpu(0, 1, 1)], quality=Quality(notes=[HUNG]))], None),
+        ([gpu_step("batch", [gpu(0)]), gpu_step("0", [gpu(0, 1, 1)], quality=Quality(gpu_gap_s=95.0))], None),
         ([gpu_step("0", half_used(), request=Request(nodes=1, gpus=8), container=Container())], None),
         ([gpu_step("0", half_used(), request=Request(nodes=2))], None),
         ([gpu_step("0", half_used(), state="LOST")], None),
