@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 import time
+import weakref
 
 
 def close_all(fds: dict[str, int]) -> None:
@@ -24,6 +25,19 @@ def close_in_background(links: list[int]) -> None:
                 socket.send_fds(sender, [b"."], [*links, receiver.fileno()])
         for fd in links:
             os.close(fd)
+
+
+class Loaded:
+    """The maps, programs and lasting links that a process's steps share. They close with the last reference."""
+
+    def __init__(self, fds: dict[str, int], slow: list[str]) -> None:
+        self.fds = fds
+        weakref.finalize(self, _let_go, fds, slow)
+
+
+def _let_go(fds: dict[str, int], slow: list[str]) -> None:
+    close_in_background([fds.pop(name) for name in slow])
+    close_all(fds)
 
 
 class Lingerer:

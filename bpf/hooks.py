@@ -8,11 +8,11 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jobacct.bpf.closing import Lingerer, close_all, close_in_background
+from jobacct.bpf.closing import Lingerer, Loaded, close_all, close_in_background
 from jobacct.bpf.filesystems import FilesystemMap
 from jobacct.bpf.libbpf import BpfError, check, ffi, library
 from jobacct.bpf.links import Links
-from jobacct.bpf.loader import Loader, is_slow_link
+from jobacct.bpf.loader import Loader, is_on_demand, is_slow_link
 from jobacct.bpf.memory import MemoryHooks
 from jobacct.bpf.registry import Registry, open_by_id
 from jobacct.bpf.ring import Ring
@@ -23,7 +23,8 @@ class Hooks:
 
     def __init__(self, loader: Loader) -> None:
         self._lib = library()
-        self._fds: dict[str, int] = {}
+        self._loaded: Loaded | None = None
+        self._fds: dict[str, int] = {}  # those, and the links that we hold on demand
         self._watches: dict[int, Any] = {}  # by slot
         self._mappings: dict[int, tuple[Any, int]] = {}
         self._pid_ns = os.stat("/proc/self/ns/pid").st_ino
@@ -40,11 +41,8 @@ class Hooks:
         self._registry = registry
         try:
             with registry.mutex():
-                # A link with a dot in its name is attached on demand, and may have gone while the rest stays.
-                ids = {name: n for name, n in registry.ids().items() if not (name.startswith("link:") and "." in name)}
-                if not self._open_all(ids):
-                    self._fds = loader.load()
-                    registry.publish(self._fds, {})
+                self._loaded = registry.loaded() or self._open_or_load(loader)
+                self._fds = dict(self._loaded.fds)
                 self._node = self._map_slot(0)
                 self.links = Links(self._fds, registry)
                 self.filesystems = FilesystemMap(self._fds.get("map:filesystems", -1))
@@ -54,13 +52,21 @@ class Hooks:
             self.abandon()
             raise
 
-    def _open_all(self, ids: dict[str, int]) -> bool:
-        for name, number in ids.items():
-            if (fd := open_by_id(name, number)) is None:
-                close_all(self._fds)
-                break
-            self._fds[name] = fd
-        return bool(self._fds)
+    def _open_or_load(self, loader: Loader) -> Loaded:
+        fds: dict[str, int] = {}
+        for name, number in self._registry.ids().items():
+            if not is_on_demand(name):
+                if (fd := open_by_id(name, number)) is None:
+                    close_all(fds)
+                    break
+                fds[name] = fd
+        is_new = not fds
+        fds = fds or loader.load()
+        loaded = Loaded(fds, list(filter(is_slow_link, fds)))
+        if is_new:
+            self._registry.publish(loaded.fds, {})
+        self._registry.remember(loaded)
+        return loaded
 
     def follow_memory(self, *methods: int) -> int:
         """The first of these that works here, or 0."""
@@ -251,7 +257,7 @@ class Hooks:
         self.abandon()
 
     def _take_links(self, wanted: Callable[[str], bool]) -> list[int]:
-        return [self._fds.pop(name) for name in list(self._fds) if wanted(name)]
+        return [self._fds.pop(name) for name in list(self._fds) if is_on_demand(name) and wanted(name)]
 
     def abandon(self, forked: bool = False) -> None:
         """Let go without changing anything that is shared."""
@@ -262,7 +268,10 @@ class Hooks:
             for slot in list(self._mappings):
                 self._unmap_slot(slot)
         self._watches.clear()
-        close_all(self._fds)
+        for fd in self._take_links(bool):
+            os.close(fd)
+        self._fds.clear()
+        self._loaded = None
         self._registry.close()
 
 

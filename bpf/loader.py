@@ -90,6 +90,11 @@ def _release() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
+def is_on_demand(name: str) -> bool:
+    """Such a link may have gone while the rest stays."""
+    return name.startswith("link:") and "." in name
+
+
 def is_slow_link(name: str) -> bool:
     """To detach from a function, unlike from a tracepoint, takes a tenth of a second."""
     return name.startswith("link:") and re.split("[:.]", name)[-1] in _FUNCTIONS

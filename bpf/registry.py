@@ -14,8 +14,10 @@ import stat
 import struct
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 
+from jobacct.bpf.closing import Loaded
 from jobacct.bpf.libbpf import BpfError, library, object_id
 
 FOLDER = "/run/jobacct-bpf/v1"
@@ -29,6 +31,7 @@ class _InThisProcess:
     def __init__(self) -> None:
         self.slots: set[int] = set()
         self.mutex = threading.Lock()
+        self.loaded: Callable[[], Loaded | None] = lambda: None
 
 
 _here: dict[tuple[int, int], _InThisProcess] = {}  # by the file's device and inode
@@ -46,6 +49,13 @@ class Registry:
     def close(self) -> None:
         self._here.slots -= self._slots
         os.close(self._fd)
+
+    def loaded(self) -> Loaded | None:
+        """What another collector in this process holds."""
+        return self._here.loaded()
+
+    def remember(self, loaded: Loaded) -> None:
+        self._here.loaded = weakref.ref(loaded)
 
     def take(self, slot: int) -> bool:
         """False also if it is ours already."""

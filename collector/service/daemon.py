@@ -42,7 +42,7 @@ _RETRY_S = 10.0
 _LAST_SAMPLES_S = 20.0
 _MOST_FAULTS_LOGGED = 20  # in a minute
 _DESCRIPTORS_WANTED = 524288
-_DESCRIPTORS_A_STEP = 24  # and one a task
+_DESCRIPTORS_A_STEP = 32  # and one a task
 _DESCRIPTORS_SPARE = 256  # for readings, the history, the plugin's calls and scrapes
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
