@@ -67,7 +67,8 @@ struct mm_struct {
 	struct task_struct *owner;
 };
 struct mm_struct___atomic { struct mm_rss_stat rss_stat; };
-struct signal_struct { atomic_t live; int group_exit_code; unsigned int flags; unsigned long maxrss; struct mm_struct *oom_mm; };
+struct list_head { struct list_head *next; };
+struct signal_struct { struct list_head thread_head; atomic_t live; int group_exit_code; unsigned int flags; unsigned long maxrss; struct mm_struct *oom_mm; };
 struct sched_entity { uint64_t sum_exec_runtime; };
 struct task_io_accounting { uint64_t rchar, wchar, read_bytes, write_bytes, cancelled_write_bytes; };
 struct thread_info { uint32_t cpu; };
@@ -85,6 +86,7 @@ struct task_struct {
 	struct mm_struct *mm;
 	struct css_set *cgroups;
 	struct pid *thread_pid;
+	struct list_head thread_node;
 	struct sched_entity se;
 	struct task_io_accounting ioac;
 };

@@ -41,6 +41,7 @@ _FUNCTIONS = {
     "peaks": "taskstats_exit",
     "file": "security_file_permission",
     "splice": "do_splice",
+    "range": "vfs_copy_file_range",
     "aio_start": "lookup_ioctx",
     "aio_end": "aio_complete_rw",
     "send4": "inet_sendmsg",
@@ -58,7 +59,7 @@ _GROUPS = {
     "changes": ("mem", "mem_fn", "isolate", "collapse"),
     "hugetlb": ("hugetlb",),
     "files": ("file",),
-    "calls": ("splice", "aio_start", "aio_end"),
+    "calls": ("splice", "range", "aio_start", "aio_end"),
     "rings": ("ring", "ring_end"),
     "sockets": ("sent", "received", *_SOCKET_CALLS, "send_page"),
 }
@@ -153,7 +154,7 @@ class LibbpfLoader:
         wanted, plain = _wanted(), self._objects[-1]
         lesser = wanted - set(_GROUPS["batches"])
         traffic = {name for group in TRAFFIC_GROUPS for name in _GROUPS[group]}
-        tries = [(code, wanted) for code in self._objects]
+        tries = [(code, wanted) for code in self._objects] + [(plain, wanted - traffic)]
         tries += [(plain, lesser - more) for more in (set(), traffic, set(_FUNCTIONS), traffic.union(_FUNCTIONS))]
         for code, names in dict.fromkeys((code, frozenset(names)) for code, names in tries):
             with suppress(BpfError):

@@ -28,8 +28,8 @@ enum event_kind { EVENT_START = 1, EVENT_EXEC, EVENT_END, EVENT_FREED, EVENT_LEF
 enum event_flag { EVENT_OOM_VICTIM = 1, EVENT_ARGV_TRUNCATED = 2, EVENT_AT_OWN_PEAK = 4 };
 
 struct counters {
-	uint64_t rchar;
-	uint64_t wchar;
+	int64_t rchar; /* signed, since traffic.h may take back what a living thread has counted twice */
+	int64_t wchar;
 	uint64_t read_bytes;
 	uint64_t write_bytes;
 	uint64_t cancelled_write_bytes;
@@ -153,8 +153,8 @@ struct event {
 	uint32_t task;   /* the handle of the task's watch */
 	uint64_t start_ns; /* CLOCK_BOOTTIME */
 	uint64_t time_ns;
-	uint64_t rchar;
-	uint64_t wchar;
+	int64_t rchar;
+	int64_t wchar;
 	uint32_t peak_rss_pages;
 	uint32_t swap_pages;
 	uint32_t file_pages;

@@ -33,7 +33,7 @@ SEC("tp_btf/cgroup_attach_task") int jobacct_move(uint64_t *context)
 
 	/* Threads that move alone stay within their process's subtree. */
 	if ((uint8_t)ARGUMENT(3) && !(READ32(task, task_struct, flags) & TASK_IS_EXITING)) {
-		settle_thread(task);
+		settle_process(task);
 		enrol(task, READ64(task, task_struct, real_parent), 0, 0);
 	}
 	return 0;
@@ -195,6 +195,12 @@ SEC("fentry/security_file_permission") int jobacct_file(uint64_t *context)
 SEC("fexit/do_splice") int jobacct_splice(uint64_t *context)
 {
 	bytes_are_spliced(ARGUMENT(0), ARGUMENT(2), context[6]);
+	return 0;
+}
+
+SEC("fexit/vfs_copy_file_range") int jobacct_range(uint64_t *context)
+{
+	range_is_copied(ARGUMENT(0), context[6]);
 	return 0;
 }
 

@@ -15,6 +15,7 @@
 #define TAKES_NO_DATA 0x2002      /* MSG_PEEK and MSG_ERRQUEUE */
 #define MIXER 0x9e3779b97f4a7c15
 #define MARK_BITS 12
+#define MOST_SETTLED 256 /* threads of a process that moves */
 
 enum { PROTOCOL_TCP = 6, PROTOCOL_UDP = 17, PROTOCOL_MPTCP = 262 };
 
@@ -151,6 +152,15 @@ FUNCTION int settle_thread(uint64_t task)
 	return settle(POOLED_LOOKUP(threads, &task), process_of(task), task);
 }
 
+/* Before it moves. The kernel holds its list of threads still meanwhile. */
+INLINE void settle_process(uint64_t task)
+{
+	uint64_t head = READ64(task, task_struct, signal) + OFFSET(signal_struct, thread_head), link = head;
+
+	LOOP for (int count = 0; count < MOST_SETTLED && (link = read_u64(link)) != head; count++)
+		settle_thread(link - OFFSET(task_struct, thread_node));
+}
+
 FUNCTION int turn_to(uint64_t file, uint64_t task, int direction)
 {
 	struct thread *thread = POOLED_LOOKUP(threads, &task);
@@ -224,6 +234,19 @@ FUNCTION int credit_chars(uint32_t handle, int direction, uint64_t bytes)
 	return 0;
 }
 
+FUNCTION int add_chars(struct process *process, int direction, uint64_t bytes)
+{
+	if (!process)
+		return 0;
+	if (direction)
+		ADD(process->wchar, bytes);
+	else
+		ADD(process->rchar, bytes);
+	EACH_HANDLE(i, &process->chain)
+		credit_chars(process->chain.handle[i], direction, bytes);
+	return 0;
+}
+
 /* Bytes that no thread's counters hold. It may run in an interrupt, for a process that is not the current one. */
 FUNCTION int count_call(uint64_t id, uint64_t file, int direction, int64_t bytes)
 {
@@ -233,15 +256,25 @@ FUNCTION int count_call(uint64_t id, uint64_t file, int direction, int64_t bytes
 	if (!process)
 		return 0;
 	locate(&run, file);
-	if (direction)
-		ADD(process->wchar, bytes);
-	else
-		ADD(process->rchar, bytes);
-	EACH_HANDLE(i, &process->chain) {
-		credit_chars(process->chain.handle[i], direction, bytes);
+	add_chars(process, direction, bytes);
+	EACH_HANDLE(i, &process->chain)
 		bill(process->chain.handle[i], &run, bpf_get_current_task(), direction, bytes);
-	}
 	return 0;
+}
+
+/* Overlayfs makes the call again on its layers, and the kernel counts both. */
+INLINE void range_is_copied(uint64_t from, int64_t bytes)
+{
+	uint64_t task = bpf_get_current_task();
+	struct thread *thread = bytes > 0 && READ32(from, file, f_mode) & FILE_IS_BACKING ? POOLED_LOOKUP(threads, &task) : 0;
+	struct process *process = thread ? process_of(task) : 0;
+
+	if (!process)
+		return;
+	thread->run[READING].start += bytes;
+	thread->run[WRITING].start += bytes;
+	add_chars(process, READING, -bytes);
+	add_chars(process, WRITING, -bytes);
 }
 
 /* The kernel's own sockets carry network file systems, at times in the thread that asked for the file. */
@@ -266,14 +299,14 @@ INLINE void socket_is_used(struct sock *sock, int direction, int bytes, uint32_t
 		count_socket(number(sock), direction, bytes);
 }
 
-/* One end of a splice is a pipe, which serves as its buffer. Only TCP hands its data over without a recvmsg. */
+/* The pipe at one end serves as the other's buffer. Only TCP hands its data over without a recvmsg. */
 INLINE void bytes_are_spliced(uint64_t from, uint64_t to, int64_t bytes)
 {
 	uint64_t id = process_id_of(bpf_get_current_task());
 
-	if (kind_of(to) != PIPE_FILE)
+	if (kind_of(from) == PIPE_FILE)
 		count_call(id, to, WRITING, bytes);
-	if (kind_of(from) != PIPE_FILE)
+	if (kind_of(to) == PIPE_FILE)
 		count_call(id, from, READING, bytes);
 	if (kind_of(from) == SOCKET_FILE) {
 		uint64_t sock = READ64(READ64(from, file, private_data), socket, sk);
@@ -288,7 +321,7 @@ INLINE void aio_context_is_found(uint64_t context)
 {
 	uint64_t id = process_id_of(bpf_get_current_task()), *known = LOOKUP(aio_owners, &context);
 
-	if (context && (!known || *known != id))
+	if (known ? *known != id : context && POOLED_LOOKUP(processes, &id))
 		bpf_map_update_elem(&aio_owners, &context, &id, 0);
 }
 

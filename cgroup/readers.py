@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jobacct.cgroup.group import Cgroup, read_file
 
 _IO_KEYS = ("rbytes", "wbytes")
+_LOOP = "7:"  # what passes on from a loop device to a disk is in that disk's row
 
 
 class CpuStat(NamedTuple):
@@ -105,7 +106,7 @@ def read_io_stat(cgroup: Cgroup, sysfs: str = "/sys") -> IoStat | None:
                 device = word
             elif device and key in _IO_KEYS and value.isdecimal():
                 rows.setdefault(device, [0, 0])[_IO_KEYS.index(key)] += int(value)
-    busy = {device: row for device, row in rows.items() if any(row)}
+    busy = {device: row for device, row in rows.items() if any(row) and not device.startswith(_LOOP)}
     stacks = {device: _stack_below(f"{sysfs}/dev/block/{device}", busy) for device in busy}
     rbytes, rbytes_exact = _count_once({device: row[0] for device, row in busy.items()}, stacks, writing=False)
     wbytes, wbytes_exact = _count_once({device: row[1] for device, row in busy.items()}, stacks, writing=True)

@@ -53,13 +53,15 @@ class GpuAttribution:
         self._is_contained = procfs.pid_namespace() != _FIRST_PID_NAMESPACE
         self._time, self._last = 0.0, dict[str, Card]()
         self._unseen: set[int] = set()
-        self._has_energy = False
+        self._has_energy, self._unread = False, 0
         self._all_j = self._steps_j = self._other_j = 0.0
         self._by_step: dict[str, float] = {}
 
     def totals(self, keys: Iterable[str]) -> GpuJoules | None:
         self._by_step = {key: self._by_step.get(key, 0.0) for key in keys}
-        totals = GpuJoules(self._epoch, self._time, self._all_j, self._steps_j, self._other_j, self._by_step)
+        totals = GpuJoules(
+            self._epoch, self._time, self._all_j, self._steps_j, self._other_j, self._by_step, self._unread
+        )
         return totals if self._has_energy else None
 
     def add(self, now: float, by_vendor: Mapping[str, list[Card] | str], steps: Mapping[str, Followed]) -> None:
@@ -94,6 +96,10 @@ class GpuAttribution:
                 step.use.gaps_s[cause] = step.use.gaps_s.get(cause, 0) + passed_s
             step.use.read_s = now
         self._time, self._unseen = now, unseen
+        self._unread = sum(
+            one.joules is None and any(device.problem for device in one.card.devices) for one in stretches.values()
+        )
+        self._unread += sum(isinstance(found, str) for found in by_vendor.values())
         self._last = {card.uuid: card for card in cards if not all(device.problem for device in card.devices)}
 
     def _stretch(self, card: Card, seconds: float) -> Stretch:

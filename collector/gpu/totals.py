@@ -16,6 +16,7 @@ class GpuJoules(NamedTuple):
     steps_j: float  # of all steps, ended ones too; one inside another counts once
     other_j: float  # of processes that are in no step
     by_step: Mapping[str, float]  # of the steps that run, by `Subject.key`
+    unread: int = 0  # how many GPUs this reading lacks, because they are lost or their driver failed
 
 
 def read_totals() -> GpuJoules | None:

@@ -110,8 +110,6 @@ def _settings_of(claims: Claims, site: Settings) -> Settings:
     flags |= {key: claims.is_set(key) for key in ("oom_kill_step", "kill_on_bad_exit")}
     flags |= {"history": site.history and bool(claims.number("history", 1))}
     flags |= {} if claims.number("energy", 1) else {"energy": "none"}
-    if claims.is_set("filesystems") and "filesystems" not in site.origins:  # it slows every read on the node
-        flags["filesystems"] = True
     flags |= {"gpu": "none"} if texts.get("gpu") == "none" else {}
     settings = changed(site, flags | claims.limits())
     if 0 < (period_ms := claims.number("freq_ms", 30_000, 10**9)) < _SHORTEST_PERIOD_MS:

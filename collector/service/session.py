@@ -180,6 +180,8 @@ class Session:
         with hosting.opening:
             step = RunningStep(plan)
         step.admit = self._admit
+        if claims.is_set("filesystems") and not plan.settings.filesystems:  # no user may slow the neighbours' reads
+            step.note("bytes by file system are unknown: the node's administrator has not set filesystems = true")
         if claims.texts.get("tracker", step.tracker) != step.tracker:
             step.detach()
             raise UnavailableError(f"the service tracks by {step.tracker}")

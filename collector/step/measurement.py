@@ -148,8 +148,8 @@ class Measurement:
         if earlier := self.plan.earlier:  # no step starts a process in every microsecond
             self.table.resume(round(self.elapsed_s() * 1e6), earlier.commands)
         if cgroup and (earlier or not self.cgroups.own):
-            self.tracker.came_late = cgroup.populated() and not self.plan.held
-            if self.tracker.came_late and not self.plan.lock:
+            self.tracker.came_late = cgroup.populated() and bool(earlier or not self.plan.held)
+            if self.tracker.came_late and not self.plan.held and not self.plan.lock:
                 self.note("the cgroup was already in use: CPU time and I/O include what was used before we came")
             self.tracker.adopt_step()
 

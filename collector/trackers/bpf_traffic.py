@@ -40,6 +40,7 @@ class Traffic:
         self._totals: dict[_Name, _Pair] = {}
         self._sockets = (0, 0)
         self._missed: set[str] = set()
+        self._has_uring = self._has_untracked = False  # the watch is gone once the tracker has closed
 
     def before_pass(self) -> None:
         watch = self._watch
@@ -63,6 +64,7 @@ class Traffic:
         self._add((None, None), self._rise(_ELSEWHERE, (0, 0)))
         rise = self._rise(_SOCKETS, watch.living.socket_bytes)
         self._sockets = _sum(self._sockets, rise) if counts else self._sockets
+        self._has_uring, self._has_untracked = bool(watch.has_uring), bool(watch.untracked)
         self._missed = {group for group, before in self._misses.items() if self._links.misses(group) > before}
 
     def _rise(self, key: int, living: _Pair) -> _Pair:
@@ -73,9 +75,10 @@ class Traffic:
     def _name(self, device: int, entry: Any, mounts: MountNames) -> _Name:
         """Asked again after each rest, in which an automounter may have given the number to another."""
         kind = os.fsdecode(ffi.string(entry.type))
-        if kind not in _PSEUDO and (found := mounts.find(device >> 20, device & 0xFFFFF, entry.pid)):
-            self._names[device] = found
-        return self._names.get(device, (None, kind))
+        user = None if device in self._names else entry.pid  # a job's own table is its to fill, so once is enough
+        found = None if kind in _PSEUDO else mounts.find(f"{device >> 20}:{device & 0xFFFFF}", user)
+        self._names[device] = found or self._names.get(device, (None, kind))
+        return self._names[device]
 
     def _add(self, name: _Name, rise: _Pair) -> None:
         if any(rise) and name[1] not in _PSEUDO:
@@ -99,10 +102,10 @@ class Traffic:
         if "files" not in self._links.attached:
             return None
         found = [Filesystem(*name, *amounts) for name, amounts in self._totals.items()]
-        return found, self._source(is_whole and self.sees_every_call(self._watch))
+        return found, self._source(is_whole and self._sees("calls", "rings") and not self._has_uring)
 
     def _source(self, is_whole: bool) -> Source:
-        return "attributed" if is_whole and not self._watch.untracked else "sampled"
+        return "attributed" if is_whole and not self._has_untracked else "sampled"
 
 
 def _sum(first: _Pair, second: _Pair) -> _Pair:

@@ -34,9 +34,9 @@ def test_keys_are_matched_whole_and_in_any_order(cgroup, tmp_path):
     assert readers.read_pressure(cgroup, "cpu") == (42, None)
 
 
-def test_odd_io_rows_spoil_no_others(cgroup, tmp_path):
+def test_odd_io_rows_and_loop_devices_spoil_no_others(cgroup, tmp_path):
     rows = "7:0 7:1 8:0 rbytes=1 wbytes=2 rios=1\n(unknown) rbytes=10 wbytes=x\n8:32 \n\n"
-    rows += "8:16 rbytes=100 wbytes=200 cost.vrate=1.5\n"
+    rows += "7:2 rbytes=1000 wbytes=1000\n8:16 rbytes=100 wbytes=200 cost.vrate=1.5\n"
     (tmp_path / "io.stat").write_text(rows)
     assert readers.read_io_stat(cgroup, str(tmp_path)) == (111, 202, True, True)
 

@@ -58,7 +58,7 @@ def test_steps_other_work_and_idle_add_up_and_a_nested_step_counts_once():
         )
     assert figures(steps["inner"]) == [(0.5, 175, 6)]
     assert figures(steps["outer"]) == [(0.75, 225, 7)]
-    assert totals[1:] == (105, 700, 225, 50 + 300 + 40 + 35, {"inner": 175, "outer": 225})
+    assert totals[1:] == (105, 700, 225, 50 + 300 + 40 + 35, {"inner": 175, "outer": 225}, 0)
 
 
 def test_power_stands_in_for_a_counter_that_falls_and_a_long_silence_is_a_gap():

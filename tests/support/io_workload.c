@@ -1,4 +1,4 @@
-/* Moves known amounts through files and sockets, by each kind of call. `main` lists the modes. */
+/* Moves known amounts through files and sockets, by each kind of call. `run_modes` lists the modes. */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <errno.h>
@@ -193,13 +193,13 @@ static void read_cached(long count, int files, char **paths)
 		MUST(pread(fds[turn % files], block, 4096, turn % 64 * 4096));
 }
 
-int main(int argc, char **argv)
+static void *run_modes(void *rest)
 {
 	struct link link;
+	pthread_t thread;
 	double start_s;
 
-	alarm(280);
-	for (argv++; *argv;) {
+	for (char **argv = rest; *argv;) {
 		char *mode = *argv++, **words = argv;
 
 		while (*argv && strcmp(*argv, "then"))
@@ -223,13 +223,23 @@ int main(int argc, char **argv)
 		} else if (!strcmp(mode, "wait")) { /* says so, and goes on at a line or the end of its input */
 			MUST(write(1, "ready\n", 6));
 			MUST(read(0, block, 1));
+		} else if (!strcmp(mode, "thread")) { /* another one does all that follows */
+			pthread_create(&thread, 0, run_modes, argv + 1);
+			pthread_join(thread, 0);
+			break;
 		} else {
 			fprintf(stderr, "no such mode: %s\n", mode);
-			return 2;
+			exit(2);
 		}
 		if (getenv("TIMED"))
 			printf("elapsed_s=%.6f\n", now_s() - start_s);
 		argv += !!*argv;
 	}
 	return 0;
+}
+
+int main(int argc, char **argv)
+{
+	alarm(280);
+	run_modes(argv + 1);
 }

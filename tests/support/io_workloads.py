@@ -1,4 +1,4 @@
-"""The program of io_workload.c, whose `main` lists the modes. The word "then" joins them."""
+"""The program of io_workload.c, whose `run_modes` lists the modes. The word "then" joins them."""
 
 from pathlib import Path
 

@@ -22,7 +22,7 @@ from tests.support.io_workloads import IO_WORKLOAD, io_workload
 from tests.support.leaks import keys_in, published
 from tests.support.steps import near, run_here
 from tests.support.trackers import running
-from tests.support.unprivileged import for_nobody
+from tests.support.unprivileged import for_nobody, own_cgroup
 from tests.support.ways import way_named
 from tests.support.workloads import MIB
 
@@ -99,6 +99,16 @@ def test_a_copy_within_one_file_system_by_the_kernel(places):
 
 
 @pytest.mark.guest
+def test_a_copy_within_an_overlay_counts_once(tmp_path):
+    (tmp_path / "in").write_bytes(bytes(MIB))
+    record, (process,) = run_here(io_workload("copy", "range", tmp_path / "in", tmp_path / "out"), filesystems=True)
+    (root,) = record.io.filesystems
+    assert (root.mount, root.type) == ("/", "overlay")
+    for counted in record.io, root, process:
+        assert near(counted.read_bytes, MIB, 0.01) and counted.write_bytes == MIB
+
+
+@pytest.mark.guest
 def test_pipes_devices_the_kernels_files_and_neighbours_are_left_out(source):
     script = f"cd {source.parent}; mkfifo fifo; cat source /proc/cpuinfo > fifo & cat fifo > /dev/null; "
     script += "head -c 1M /dev/zero | cat > /dev/null; wait"
@@ -125,10 +135,11 @@ def test_a_running_step_shows_its_bytes_once(places):
 
 
 @pytest.mark.guest
-def test_what_a_process_did_before_it_came_or_after_it_left_is_not_the_steps(source, tmp_path):
+@pytest.mark.parametrize("where", [[], ["thread", "then"]], ids=["leader", "thread"])
+def test_what_a_process_did_before_it_came_or_after_it_left_is_not_the_steps(source, where):
     read_it = copies("plain", (source, "/dev/null"))
     with Gather(filesystems=True) as outer, Gather(filesystems=True) as inner:
-        words = io_workload(*read_it, "wait", "then", "cached", 10, source)
+        words = io_workload(*where, *read_it, "wait", "then", "cached", 10, source)
         with outer.popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
             process.stdout.readline()
             inner.add_task(process.pid)
@@ -163,30 +174,52 @@ def test_a_step_leaves_no_entry_behind(source):
 @pytest.mark.full
 def test_a_user_gets_them_from_the_service(places):
     words = [*copies("splice", (places["ext4"].source, places["tmpfs"].target)), "messages", "plain", "tcp", 10, 100]
-    with way_named("served") as way:
-        _, plain = way.run(["--filesystems"], [for_nobody(IO_WORKLOAD), *words])
+    with way_named("served", "--filesystems") as way:
+        _, plain = way.run([], [for_nobody(IO_WORKLOAD), *words])
     record = StepRecord.from_dict(plain)
     assert used(record) == {"ext4": (2 * MIB, 0), "tmpfs": (0, 2 * MIB)} and record.network == Network(1000, 1000)
 
 
 @pytest.mark.guest
-def test_a_step_that_ran_before_it_was_followed_has_lower_bounds(source):
+@pytest.mark.parametrize("is_restart", [False, True])
+def test_a_step_that_ran_before_it_was_followed_has_lower_bounds(source, is_restart):
     """The first collector leaves its figures in the living thread, and the second must not take them for new."""
     once = ["cached", 10, source, "then", "messages", "plain", "udp", 10, 100, "then", "wait", "then"]
     with running(io_workload(*once, *once), filesystems=True) as job:
         job.stdout.readline()
         plan = Plan(load_settings({"filesystems": True}), "1", "0", 0, published=False, steerable=False)
-        late = RunningStep(plan._replace(borrowed=job.sample().container.path))
+        plan = plan._replace(borrowed=job.sample().container.path)
+        late = RunningStep(plan._replace(earlier=job.sample(), held=True) if is_restart else plan)
         try:
             late.begin()
             job.stdin.write("x"), job.stdin.flush(), job.stdout.readline()
         finally:
             record = late.finish().record
-    assert used(record) == {"ext4": (40960, 0)} and record.network == Network(1000, 1000)
+    turns = 1 + is_restart
+    assert used(record) == {"ext4": (turns * 40960, 0)} and record.network == Network(turns * 1000, turns * 1000)
     assert {record.quality.sources[key] for key in ("io.read_bytes", "io.filesystems", "network.sent_bytes")} == {
         "sampled"
     }
     assert used(job.record) == {"ext4": (81920, 0)}
+
+
+@pytest.mark.guest
+def test_a_detached_step_can_still_be_read(source):
+    with own_cgroup() as folder:
+        step = RunningStep(
+            Plan(load_settings({"filesystems": True}), "1", "0", 0, published=False, borrowed=str(folder))
+        )
+        step.begin()
+        step.detach()
+        assert step.read().io.filesystems == []
+
+
+@pytest.mark.host
+def test_a_user_cannot_turn_on_what_slows_the_neighbours():
+    with way_named("served") as way:
+        _, record = way.run(["--filesystems"], ["true"])
+    assert record["quality"]["tracker"] == "bpf" and record["io"]["filesystems"] is None
+    assert any("set filesystems = true" in note for note in record["quality"]["notes"])
 
 
 def counts_sockets(hooks):
