@@ -16,6 +16,10 @@ from jobacct.collector.host import procfs
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC
 _PROGRAM_S = 5.0  # in which Slurm may yet attach it
+_HURRY_S = 10.0
+_ECHO_S = 2.0  # a device's utilisation can outlast its last process by this long
+_TOO_BRIEF = "processes used it that ended before they could be placed"
+_OUTSIDERS = "it was busy for processes outside every step"
 _UNSEEN = "the driver names processes that this pid namespace cannot see"
 
 
@@ -53,7 +57,9 @@ class GpuAttribution:
         self._is_contained = procfs.pid_namespace() != _FIRST_PID_NAMESPACE
         self._time, self._last = 0.0, dict[str, Card]()
         self._unseen: set[int] = set()
+        self._occupied_s: dict[str, float] = {}  # when each device last had a process
         self._has_energy, self._unread = False, 0
+        self.hurried_until_s = 0.0  # after a process that was too brief, more are likely to follow
         self._all_j = self._steps_j = self._other_j = 0.0
         self._by_step: dict[str, float] = {}
 
@@ -79,6 +85,10 @@ class GpuAttribution:
         billed = {key for key, step in steps.items() if step.use.read_s == self._time}  # the others have just come
         for stretch in stretches.values():
             self._share_energy(stretch, owners, billed)
+        devices = (device for card in cards for device in card.devices)
+        strays = {device.gpu.uuid: cause for device in devices if (cause := self._strays(now, device, owners))}
+        if _TOO_BRIEF in strays.values():
+            self.hurried_until_s = now + _HURRY_S
         for key, step in steps.items():
             tasks = {pid: owner.tasks[key] for pid, owner in owners.items() if key in owner.tasks}
             found = [by_vendor[vendor] for vendor in step.entry.vendors]
@@ -89,18 +99,29 @@ class GpuAttribution:
             gaps = {cause for cause in found if isinstance(cause, str)}
             if len(gaps) < len(found):
                 _take_stock(step, [one.card for one in ours], now)
-            gaps |= _add_use(step.use, ours, tasks, passed_s, unseen & self._unseen)
+            gaps |= _add_use(step.use, ours, tasks, passed_s, unseen & self._unseen, strays if key in billed else {})
             if (is_late or key not in billed) and (step.use.read_s or passed_s > LATE_S):
                 gaps.add(SILENCE)
             for cause in gaps:
                 step.use.gaps_s[cause] = step.use.gaps_s.get(cause, 0) + passed_s
-            step.use.read_s = now
+            step.use.read_s, step.use.gap_s = now, step.use.gap_s + passed_s * bool(gaps)
         self._time, self._unseen = now, unseen
         self._unread = sum(
             one.joules is None and any(device.problem for device in one.card.devices) for one in stretches.values()
         )
         self._unread += sum(isinstance(found, str) for found in by_vendor.values())
         self._last = {card.uuid: card for card in cards if not all(device.problem for device in card.devices)}
+
+    def _strays(self, now: float, device: Device, owners: Mapping[int, Owner]) -> str | None:
+        """Why work on it may be some step's, although it goes to none."""
+        if not (clients := device.clients):
+            is_news = now - self._occupied_s.get(device.gpu.uuid, 0) > _ECHO_S
+            return _TOO_BRIEF if device.pooled_busy and is_news else None
+        self._occupied_s[device.gpu.uuid] = now
+        busy = [pid for pid, client in clients.items() if (device.pooled_busy if client.busy is None else client.busy)]
+        if any(clients[pid].has_left and pid not in owners for pid in busy):
+            return _TOO_BRIEF
+        return _OUTSIDERS if any(pid in owners and not owners[pid].tasks for pid in busy) else None
 
     def _stretch(self, card: Card, seconds: float) -> Stretch:
         last = self._last.get(card.uuid)
@@ -159,7 +180,12 @@ def _take_stock(step: Followed, cards: list[Card], now: float) -> None:
 
 
 def _add_use(
-    use: StepUse, stretches: list[Stretch], tasks: Mapping[int, str | None], passed_s: float, unseen: set[int]
+    use: StepUse,
+    stretches: list[Stretch],
+    tasks: Mapping[int, str | None],
+    passed_s: float,
+    unseen: set[int],
+    strays: Mapping[str, str],
 ) -> set[str]:
     """`tasks` has the step's processes. Returns the causes of what was missed."""
     gaps, missed = set(), {uuid: passed_s for tallies in (use.tallies, *use.tasks.values()) for uuid in tallies}
@@ -170,13 +196,16 @@ def _add_use(
         uuid, pids = device.gpu.uuid, device.clients.keys() & tasks.keys()
         is_listed = pids or uuid in use.tallies or uuid in (use.allocated or ())
         problem = device.problem or (_UNSEEN if not pids and unseen & device.clients.keys() else None)
+        stray = None if pids else strays.get(uuid)
         if problem and (is_listed or use.allocated is None):
             gaps.add(f"GPU {device.gpu.index}: {problem}")
+        elif stray and (uuid in (use.allocated or ()) or (stray == _TOO_BRIEF and use.allocated is None)):
+            gaps.add(f"GPU {device.gpu.index}: {stray}")  # as a container's are, which a daemon starts for the step
         if not is_listed:
             continue
         if uuid not in use.tallies:
             use.tallies[uuid] = DeviceUse(replace(device.gpu))
-        missed[uuid] = passed_s if problem else passed_s - stretch.seconds
+        missed[uuid] = passed_s if problem or stray == _TOO_BRIEF else passed_s - stretch.seconds
         if not problem:
             _tally(use.tallies[uuid], stretch, device, pids)
             by_task: dict[str, list[int]] = {task: [] for task, tallies in use.tasks.items() if uuid in tallies}

@@ -72,6 +72,7 @@ class StepUse:
     tallies: dict[str, DeviceUse] = field(default_factory=dict)  # by uuid
     tasks: dict[str, dict[str, DeviceUse]] = field(default_factory=dict)
     gaps_s: dict[str, float] = field(default_factory=dict)  # by cause
+    gap_s: float = 0  # with any cause
 
 
 class ReaderState(NamedTuple):

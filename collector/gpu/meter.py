@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from jobacct.collector.config import Settings
+from jobacct.collector.core.ending import wall_s
 from jobacct.collector.core.errors import JobacctError, describe_fault
 from jobacct.collector.core.meter import Subject
 from jobacct.collector.core.record import Gpu, Source, StepRecord, Usage
@@ -147,13 +148,13 @@ class GpuMeter:
         for usage in record.tasks:
             self.fill_task(usage)
         if record.request.gpus is None and use.allocated:
-            record.request.gpus = len(use.allocated)
+            record.request.gpus = max(len(use.allocated), len(self._entry.given or ()))
         for name, source in _SOURCES.items():
             if any(getattr(gpu, name) is not None for gpu in gpus):
                 record.quality.sources[f"gpus.{name}"] = source
-        gaps, before_s = self._gaps(silent_s), (earlier and earlier.quality.gpu_gap_s) or 0
-        record.quality.gpu_gap_s = round(before_s + sum(seconds for seconds, _ in gaps), 6)
-        record.quality.notes += (f"gpus: {text}" for _, text in gaps)
+        gap_s = ((earlier and earlier.quality.gpu_gap_s) or 0) + self._gap_s(silent_s, gpus)
+        record.quality.gpu_gap_s = round(min(gap_s, wall_s(record)), 6)
+        record.quality.notes += self._notes(silent_s)
 
     def fill_task(self, usage: Usage) -> None:
         """As of the last `fill`."""
@@ -161,18 +162,24 @@ class GpuMeter:
         before = [task for task in before if task.pid == usage.pid or len(before) == 1]
         tallies = self.use.tasks.get(_task_key(usage.task_id, usage.pid), {})
         gpus = self._gpus(tallies, before[0].gpus if before else None, usage.node)
-        usage.gpus = gpus if gpus or self.use.found else None
+        usage.gpus = gpus if gpus or (self.use.found and not self._has_missed(self.use.gap_s)) else None
+
+    def _has_missed(self, missed_s: float) -> bool:
+        """Whether that, and any silence now, is too much of the step for a zero to be believed."""
+        use, silent_s = self.use, self._silent_s(self.use)
+        metered_s = (use.read_s or 0) - self._entry.since_s
+        return bool(use.gaps_s or silent_s) and missed_s + silent_s > _TRIFLE * (metered_s + silent_s)
 
     def _gpus(self, tallies: Mapping[str, DeviceUse], earlier: Iterable[Gpu] | None, node: str | None) -> list[Gpu]:
         use, gpus = self.use, {gpu.uuid: _without_levels(gpu) for gpu in earlier or ()}
-        silent_s, metered_s = self._silent_s(use), (use.read_s or 0) - self._entry.since_s
+        silent_s = self._silent_s(use)
         for uuid, tally in tallies.items():
             gpu = _without_levels(tally.gpu) if silent_s else replace(tally.gpu)
             gpu.node = node or None
             gpu.allocated = gpus.get(uuid, gpu).allocated if use.allocated is None else uuid in use.allocated
             if tally.unknown_s > (0.5 if gpu.busy_s else _TRIFLE) * tally.held_s:
                 gpu.busy_s = None
-            has_gap = (use.gaps_s or silent_s) and tally.missed_s + silent_s > _TRIFLE * (metered_s + silent_s)
+            has_gap = self._has_missed(tally.missed_s)
             for name in _SOURCES:
                 new, old = getattr(gpu, name), getattr(gpus.get(uuid), name, None)
                 known = [value for value in (None if has_gap and not new else new, old) if value is not None]
@@ -180,17 +187,22 @@ class GpuMeter:
             gpus[uuid] = gpu
         return sorted(gpus.values(), key=lambda gpu: (gpu.index or 0, gpu.instance or 0, gpu.uuid))
 
-    def _gaps(self, silent_s: float) -> list[tuple[float, str]]:
-        """The length of each, and its note."""
+    def _gap_s(self, silent_s: float, gpus: list[Gpu]) -> float:
+        """A busy time that is null says for itself that it is unknown."""
+        timed = {gpu.uuid for gpu in gpus if gpu.busy_s is not None}
+        unknown_s = (one.unknown_s for uuid, one in self.use.tallies.items() if uuid in timed)
+        return max([self.use.gap_s + silent_s, *unknown_s])
+
+    def _notes(self, silent_s: float) -> list[str]:
         gaps_s = dict(self.use.gaps_s)
         if silent_s:
             cause = self.fault or SILENCE
             gaps_s[cause] = gaps_s.get(cause, 0) + silent_s
-        gaps = [(gap_s, f"{gap_s:.1f} s of the step went unmetered: {cause}") for cause, gap_s in gaps_s.items()]
-        return gaps + [
-            (one.unknown_s, f"the step's own busy time on {one.gpu.uuid} is unknown for {one.unknown_s:.1f} s")
-            for one in self.use.tallies.values()
-            if one.unknown_s > _TRIFLE * one.held_s
+        notes = [f"gpus: {seconds:.1f} s of the step went unmetered: {cause}" for cause, seconds in gaps_s.items()]
+        return notes + [
+            f"gpus: the step's own busy time on {tally.gpu.uuid} is unknown for {tally.unknown_s:.1f} s"
+            for tally in self.use.tallies.values()
+            if tally.unknown_s > _TRIFLE * tally.held_s
         ]
 
 

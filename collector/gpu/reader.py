@@ -41,9 +41,12 @@ def keep_running(folder: GpuFolder) -> bool:
     return True
 
 
+def is_stuck(folder: GpuFolder) -> bool:
+    calling_s = folder.reader().calling_s
+    return bool(calling_s) and time.monotonic() - calling_s > _SLOW_CALL_S
+
+
 def wait_while_healthy(folder: GpuFolder, is_over: Callable[[], bool]) -> None:
     deadline = time.monotonic() + _PATIENCE_S
-    while not is_over() and (now := time.monotonic()) < deadline:
-        if now - (folder.reader().calling_s or now) > _SLOW_CALL_S:
-            return
+    while not is_over() and time.monotonic() < deadline and not is_stuck(folder):
         time.sleep(0.002)

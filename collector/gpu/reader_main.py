@@ -7,6 +7,7 @@ import select
 import signal
 import struct
 import sys
+import threading
 import time
 from collections.abc import Iterator
 
@@ -14,13 +15,15 @@ from jobacct.collector.core.errors import describe_fault
 from jobacct.collector.gpu.attribution import Followed, GpuAttribution
 from jobacct.collector.gpu.driver import Card, Deadline, Driver, DriverError
 from jobacct.collector.gpu.folder import GpuFolder, StepEntry, StepUse, parse
+from jobacct.collector.gpu.reader import is_stuck
 from jobacct.collector.host import procfs
 from jobacct.collector.host.folders import names_in
 
 _LEAST_GAP_S = 0.01
-_YOUNG_PERIOD_S = 0.1
+_SHORT_PERIOD_S = 0.1
 _LOOK_S = 1.0  # for collectors that have died
 _RETRY_S = 10.0
+_LAST_CALLS_S = 60.0
 
 
 def _open_driver(vendor: str, deadline: Deadline) -> Driver:
@@ -63,7 +66,7 @@ class GpuReader:
         due_s = 0.0
         while self._find_steps():
             if time.monotonic() >= due_s or any(step.awaits_reading for step in self._steps.values()):
-                due_s = self._read() + min(map(_period_s, self._steps.values()))
+                due_s = self._read() + self._period_s()
                 time.sleep(_LEAST_GAP_S)
             if bell.poll(min(max(due_s - time.monotonic(), 0), _LOOK_S) * 1000):
                 os.read(self._bell, 65536)
@@ -72,6 +75,12 @@ class GpuReader:
             driver.close()
         for fd in (self._state, self._bell):
             os.close(fd)
+
+    def _period_s(self) -> float:
+        """Shorter while a step is young, and after a process that was missed, so that brief ones are seen too."""
+        now, entries = time.monotonic(), [step.entry for step in self._steps.values()]
+        age_s = 0 if now < self._attribution.hurried_until_s else now - max(entry.since_s for entry in entries)
+        return min(max(age_s / 4, _SHORT_PERIOD_S), *(entry.period_s for entry in entries))
 
     def _find_steps(self) -> bool:
         folder, steps, entries = self._folder, {}, {}
@@ -126,9 +135,14 @@ class GpuReader:
             self._failures[vendor] = time.monotonic(), cause
 
 
-def _period_s(step: Followed) -> float:
-    """Shorter at first, so that a short step is seen too."""
-    return min(step.entry.period_s, max((time.monotonic() - step.entry.since_s) / 4, _YOUNG_PERIOD_S))
+def _heed_sigterm(folder: GpuFolder) -> None:
+    """A healthy reader stays for its steps' last readings. One that is stuck must not hold up whoever is ending it."""
+    while signal.sigwait([signal.SIGTERM]):
+        until_s = time.monotonic() + _LAST_CALLS_S
+        while time.monotonic() < until_s:
+            if is_stuck(folder):
+                os._exit(1)
+            time.sleep(0.05)
 
 
 def main(path: str, lock: int) -> None:
@@ -137,6 +151,7 @@ def main(path: str, lock: int) -> None:
     os.umask(0o077)
     os.read(0, 1)  # until our starter has written down who we are
     folder = GpuFolder(path)
+    threading.Thread(target=_heed_sigterm, args=[folder], daemon=True).start()
     while True:
         GpuReader(folder).serve()
         state = folder.read("reader")

@@ -302,6 +302,6 @@ def _opening(plan: Plan, step_id: str) -> Iterator[Pair]:
     yield from {"tracker": None if settings.tracker == "auto" else settings.tracker}.items()
     yield from {
         "gpu": None if settings.gpu == "auto" else settings.gpu,
-        "gpus": ",".join(plan.gpus or ()) or None,
+        "gpus": None if plan.gpus is None else ",".join(plan.gpus),
     }.items()
     yield "news", int(bool(plan.observers))

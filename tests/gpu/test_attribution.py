@@ -75,6 +75,24 @@ def test_a_process_that_has_just_left_pays_for_its_last_stretch():
     assert figures(steps["step"]) == [(1, 600, 1)] and totals.all_j == 650
 
 
+@pytest.mark.parametrize(
+    ("clients", "cause", "missed_s"),
+    [
+        ({NO_PID: Client(0, 0.5, has_left=True)}, "ended before", 2),
+        ({}, "ended before", 2),
+        ({PARENT: Client(1, 0.5)}, "outside", 0),
+    ],
+)
+def test_work_on_an_allocated_gpu_that_goes_to_no_step_is_a_gap(clients, cause, missed_s):
+    steps, attribution = {"step": followed(ME), "other": followed(NO_PID + 1)}, GpuAttribution()
+    steps["step"].entry.given, steps["other"].entry.given = ["0"], []
+    fed(steps, card(), *(card(dict(clients), busy=0.5) for _ in range(2)), attribution=attribution)
+    use = steps["step"].use
+    assert [cause in text for text in use.gaps_s] == [True]
+    assert (use.gap_s, use.tallies["GPU-0"].missed_s, steps["other"].use.gap_s) == (2, missed_s, 0)
+    assert (attribution.hurried_until_s > 102) == bool(missed_s)
+
+
 def test_a_pid_that_is_reused_is_not_the_steps():
     born_by_s = now_s() - 0.1
     with started(["cat"], ready=0) as newcomer:

@@ -181,6 +181,26 @@ def test_a_lost_gpu_keeps_what_was_measured_and_spares_the_other(nvidia, new_ste
     assert gaps(record) == ["GPU 0: the GPU is lost"]
 
 
+def test_a_task_beside_a_gpu_that_was_never_read_has_no_zeros(nvidia, new_step):
+    nvidia.add(), nvidia.add()
+    nvidia.fail("any", LOST, device=0)
+    (step := new_step()).until(gaps)
+    record = step.end()
+    assert record.tasks[0].gpus is None and 0 < record.quality.gpu_gap_s <= record.elapsed_s
+
+
+def test_sigterm_ends_a_reader_only_if_it_is_stuck(nvidia, new_step):
+    nvidia.add()
+    nvidia.use(0, (step := new_step(gpu_timeout=3600)).pid, percent=50)
+    before, (reader,) = step.gpu(), nvidia.attached()
+    os.kill(reader, signal.SIGTERM)
+    step.gpu(lambda gpu: gpu.joules > before.joules + 20)
+    assert nvidia.pids("init") == [reader]
+    nvidia.fail("nvmlDeviceGetPowerUsage", "hang")
+    wait_until(lambda: reader not in nvidia.attached(), "the reader to end")
+    nvidia.fail("nvmlDeviceGetPowerUsage", None)
+
+
 def test_a_driver_that_will_not_start_gives_null(nvidia, new_step):
     nvidia.fail("nvmlInitWithFlags", NO_DRIVER)
     (step := new_step()).until(gaps)

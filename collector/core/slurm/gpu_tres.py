@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jobacct.collector.core.devices import gpu_sum
 from jobacct.collector.core.record import Gpu
 
 GPU_TRES = ("gres/gpumem", "gres/gpuutil")
@@ -21,13 +22,8 @@ class GpuUse(NamedTuple):
 
 def gpu_use(gpus: Sequence[Gpu] | None, elapsed_s: float | None) -> GpuUse:
     """A record keeps no peak of the busy share. It is at least the latest reading, and at least the mean."""
-
-    def total(key: str) -> float | None:
-        values = [getattr(gpu, key) for gpu in gpus or ()]
-        return None if gpus is None or None in values else sum(values)
-
-    busy_s, percent = total("busy_s"), total("busy_percent")
+    busy_s, percent = gpu_sum(gpus, "busy_s"), gpu_sum(gpus, "busy_percent")
     mean = min(100 * busy_s / elapsed_s, 100 * len(gpus or ())) if busy_s and elapsed_s else None
     peak = max(percent or 0, mean or 0) or (0 if busy_s == 0 else None)
-    figures = total("memory_bytes"), total("memory_peak_bytes"), percent, peak
+    figures = gpu_sum(gpus, "memory_bytes"), gpu_sum(gpus, "memory_peak_bytes"), percent, peak
     return GpuUse(*(None if figure is None else round(figure) for figure in figures))
