@@ -21,7 +21,7 @@ def check_gpus(settings: Settings) -> str:
     if settings.gpu == "none":
         raise UnavailableError("no GPU is metered, since gpu is none", "set gpu to auto")
     if not (vendors := find_vendors(settings)):
-        raise UnavailableError("no NVIDIA or AMD driver is here, so gpus is null")
+        raise UnavailableError("no NVIDIA or AMD driver is here, so gpus is null", "if there is a GPU, load its driver")
     deadline = time.monotonic() + _PATIENCE_S
     with contextlib.closing(GpuMeter(settings, vendors, ProcessTable(Scope(None), lambda _: None), list)) as meter:
         meter.start(Subject(os.urandom(8).hex()))

@@ -45,7 +45,8 @@ class GpuMeter:
         self._folder = GpuFolder(own_path())
         self._subject: Subject | None = None
         self._written: StepEntry | None = None
-        self._tend_s, self._task_count = 0.0, 0
+        self._tend_s = 0.0
+        self._mains: dict[str, KnownProcess] = {}  # by pid. The table may hear of a task only at its next reading
         self._earlier: StepRecord | None = None
         self.fault: str | None = None
         self.use = StepUse()  # as last loaded
@@ -60,7 +61,7 @@ class GpuMeter:
         """Tell the reader of new tasks and processes, and see that it runs. Returns when this is next due."""
         if not self._subject or self._entry.ended_s:
             return None
-        if now_s() >= self._tend_s or self._task_count != len(self._tasks()):
+        if now_s() >= self._tend_s or any(task.pid and str(task.pid) not in self._mains for task in self._tasks()):
             self._enter()
         return self._tend_s
 
@@ -68,15 +69,22 @@ class GpuMeter:
         """Whether a reader runs."""
         assert self._subject
         tasks, table = self._tasks(), self._table
-        self._tend_s, self._task_count = now_s() + _TEND_S, len(tasks)
+        self._tend_s = now_s() + _TEND_S
+        self._mains = {
+            str(task.pid): self._mains.get(str(task.pid)) or KnownProcess(_task_key(task.rank, task.pid), now_s())
+            for task in tasks
+            if task.pid
+        }
+        by_descent = not all(one.cgroup for one in (table.step, *tasks))
         processes = {
             str(node.process.pid): KnownProcess(
                 _task_key(node.task.rank, node.task.pid) if node.task else None,
                 table.origin_s + (node.process.start_s or 0),
             )
-            for node in (table.living.values() if not all(one.cgroup for one in (table.step, *tasks)) else ())
+            for node in (table.living.values() if by_descent else ())
             if node.process.pid
         }
+        processes = self._mains | processes if by_descent else {}
         folders = {task.cgroup.path: _task_key(task.rank, task.pid) for task in tasks if task.cgroup}
         self._entry, name = replace(self._entry, task_cgroups=folders, processes=processes), self._subject.key
         for _ in range(3):  # a reader that leaves removes the folder

@@ -9,6 +9,7 @@ from jobacct.cgroup import readers
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import UnavailableError
+from jobacct.collector.core.figures import Figures
 from jobacct.collector.energy.check import check_sources
 from jobacct.collector.gpu.check import check_gpus
 from jobacct.collector.host.folders import make_own_dir, state_dir
@@ -87,7 +88,7 @@ def _cgroup(cgroups: StepCgroups) -> Iterator[Check]:
 
 
 def _trackers(cgroup: Cgroup | None, settings: Settings) -> Iterator[Check]:
-    peak = None
+    figures: Figures | None = None
     for name in TRACKERS:
         step = Scope(cgroup)
         try:
@@ -96,10 +97,23 @@ def _trackers(cgroup: Cgroup | None, settings: Settings) -> Iterator[Check]:
             yield Check(f"tracker {name}", False, error.cause, error.fix)
             continue
         with contextlib.closing(tracker):
-            chosen = peak is None and settings.tracker in ("auto", name)
+            chosen = figures is None and settings.tracker in ("auto", name)
             if chosen:
-                peak = tracker.read(new_interval=False)[step].figures.get("memory.peak_bytes", (0, "sampled"))[1]
+                figures = tracker.read(new_interval=False)[step].figures
         yield Check(f"tracker {name}", True, "works" + " (chosen)" * chosen)
-    if peak:
+    if figures is not None:
+        peak = figures.get("memory.peak_bytes", (0, "sampled"))[1]
         fix = "get the memory controller" if peak == "attributed" else "get the bpf tracker, with --memory-peak exact"
         yield Check("memory peak", peak == "exact", _PEAKS[peak], fix)
+        yield from _traffic(figures, settings)
+
+
+def _traffic(figures: Figures, settings: Settings) -> Iterator[Check]:
+    fix = "get the bpf tracker, on a kernel that allows fentry"
+    if figures.get("io.read_bytes", (0, "sampled"))[1] == "exact":
+        yield Check("file i/o", True, "every call is counted")
+    else:
+        yield Check("file i/o", False, "a lower bound, which may lack io_uring, AIO and splice; no file systems", fix)
+    counts = "network.sent_bytes" in figures
+    fix = fix if settings.network else "set network = true"
+    yield Check("network", counts, "TCP and UDP bytes are " + ("counted" if counts else "null"), fix)

@@ -179,6 +179,8 @@ def test_doctor_agrees_with_a_run():
     record = run_cli([], ["true"])[1]
     assert "chosen" in findings[f"tracker {record['quality']['tracker']}"]["detail"]
     assert findings["memory peak"]["detail"].startswith(record["quality"]["sources"]["memory.peak_bytes"])
+    assert findings["file i/o"]["ok"] == (record["quality"]["sources"]["io.read_bytes"] == "exact")
+    assert findings["network"]["ok"] == (record["network"]["sent_bytes"] is not None)
     assert findings["memory controller"]["ok"] == (record["memory"]["charged_peak_bytes"] is not None)
     assert all(finding["fix"] for finding in findings.values() if not finding["ok"])
 

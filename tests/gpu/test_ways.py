@@ -65,6 +65,7 @@ def test_run_inside_a_slurm_step(nvidia, name):
     assert record.request.gpus == 2 and record.unverified == (name == "served")
     assert [gpu.uuid for gpu in record.tasks[0].gpus] == ["GPU-1", "GPU-3"]
     assert len(nvidia.pids("shutdown")) == 1
+    assert not any("GPU 1" in note for note in record.quality.notes)
 
 
 def test_a_step_inside_a_step_shares_its_reader_which_is_in_neither(nvidia, state_dir, tmp_path):
