@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jobacct.collector.config import Settings
 from jobacct.collector.energy.scope import NODE, joined_scope
-from jobacct.collector.energy.source import BadReadingError, Counter, NoSensorError, Sample, read_label
+from jobacct.collector.energy.sensor_names import classify, classify_all, node_meters
+from jobacct.collector.energy.source import BadReadingError, Counter, NoSensorError, Sample, checked_watts, read_label
 from jobacct.collector.host.folders import names_in, sysfs
 
 # Most power files belong to a GPU, a fan or one supply, so only these are found unasked.
@@ -23,15 +24,18 @@ class _SensorFile(NamedTuple):
     path: str
     sensor: str  # as CHIP/FILE
     scope: str | None
+    label: str = ""
     socket: str | None = None
     depth: int = 0
 
 
 def _describe(path: str, chip: str, sensor: str) -> _SensorFile:
-    if label := re.fullmatch(r"(\w+) .*socket (\d+)", read_label(f"{path.rpartition('_')[0]}_oem_info").lower()):
-        depth, scope = _GRACE.get(label[1], (len(_GRACE), None))
-        return _SensorFile(path, sensor, scope, label[2], depth)
-    return _SensorFile(path, sensor, _SCOPES.get(f"{chip}/{os.path.basename(path)}") or _SCOPES.get(chip))
+    label = read_label(f"{path.rpartition('_')[0]}_oem_info")
+    if words := re.fullmatch(r"(\w+) .*socket (\d+)", label.lower()):
+        depth, scope = _GRACE.get(words[1], (len(_GRACE), None))
+        return _SensorFile(path, sensor, scope, label, words[2], depth)
+    by_chip = _SCOPES.get(f"{chip}/{os.path.basename(path)}") or _SCOPES.get(chip)
+    return _SensorFile(path, sensor, classify(label).scope if label else by_chip, label)
 
 
 def _find(root: str, sensor: str) -> list[_SensorFile]:
@@ -69,32 +73,56 @@ def _unasked(root: str) -> list[_SensorFile]:
             f"there is no meter of the node or its sockets in {root}",
             "run 'modprobe acpi_power_meter', or name the files in hwmon_sensors",
         )
-    whole = [file for file in files if file.socket is None]
-    if len(whole) > 1:  # nothing says whether they overlap
-        return [whole[0]._replace(scope=None)]
-    return whole or files
+    others = [file for file in files if file.socket is None]
+    kinds = classify_all([file.label for file in others])
+    if meters := node_meters(kinds):
+        return [others[index] for index in meters[0]]
+    # Nothing says whether the others overlap.
+    return [file for file in files if file.socket] or [others[0]._replace(scope=kinds[0].scope)]
+
+
+def _layers(files: list[_SensorFile]) -> list[list[_SensorFile]]:
+    """Each set of files that has every socket once, the outermost first."""
+    layers = []
+    for depth in sorted({file.depth for file in files}):
+        inner = [file for file in files if file.depth >= depth or not file.socket]
+        if {file.socket for file in inner} == {file.socket for file in files}:
+            top = {file.socket: file.depth for file in sorted(inner, key=lambda file: -file.depth)}
+            layers.append([file for file in inner if file.depth == top[file.socket]])
+    return layers
 
 
 class Hwmon:
     def __init__(self, settings: Settings) -> None:
         root = sysfs("class/hwmon")
-        files = _listed(root, settings.hwmon_sensors) if settings.hwmon_sensors else _unasked(root)
-        files = [file for file in files if all(file.depth <= it.depth for it in files if it.socket == file.socket)]
-        self.paths = [file.path for file in files]
-        self.scope = joined_scope(file.scope for file in files)
-        self._detail = "+".join(dict.fromkeys(file.sensor for file in files))
+        self._layers = _layers(_listed(root, settings.hwmon_sensors) if settings.hwmon_sensors else _unasked(root))
+        self.paths = list(dict.fromkeys(file.path for layer in self._layers for file in layer))
+        self.scope = joined_scope(file.scope for file in self._layers[0])
         kinds = {os.path.basename(path).startswith("energy") for path in self.paths}
         if len(kinds) > 1:
             raise NoSensorError("hwmon_sensors mixes power and energy files", "name one kind")
         self._counts = kinds.pop()
 
     def sample(self, texts: Sequence[str]) -> Sample:
-        """From what each of `paths` holds."""
+        """From what each of `paths` holds: the outermost layer that measures."""
+        by_path, errors = dict(zip(self.paths, texts, strict=True)), []
+        for layer in self._layers:
+            try:
+                return self._sum(layer, by_path)
+            except BadReadingError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _sum(self, files: list[_SensorFile], texts: Mapping[str, str]) -> Sample:
         values = {}
-        for path, text in zip(self.paths, texts, strict=True):
-            if not text.isdecimal():
-                raise BadReadingError(f"{path} cannot be read, or does not hold a number")
-            values[path] = int(text)
+        for file in files:
+            if not texts[file.path].isdecimal():
+                raise BadReadingError(f"{file.path} cannot be read, or does not hold a number")
+            values[file.path] = int(texts[file.path])
+            if file.socket:  # a spare supply may rightly read 0 W, but no socket does
+                checked_watts(values[file.path] / 1e6, file.label)
+        detail = "+".join(dict.fromkeys(file.sensor for file in files))
+        scope = joined_scope(file.scope for file in files)
         if self._counts:
-            return Sample(None, {path: Counter(value) for path, value in values.items()}, self._detail, self.scope)
-        return Sample(sum(values.values()) / 1e6, None, self._detail, self.scope)
+            return Sample(None, {path: Counter(value) for path, value in values.items()}, detail, scope)
+        return Sample(sum(values.values()) / 1e6, None, detail, scope)

@@ -10,14 +10,15 @@ from pyipmi.sdr import SdrCommon, SdrFullSensorRecord
 
 from jobacct.collector.config import Settings
 from jobacct.collector.energy.catalog import bmc_password
-from jobacct.collector.energy.ipmi_sensors import SUPPLY, WattSensor, classify, node_meters, scope_of
 from jobacct.collector.energy.scope import NODE
+from jobacct.collector.energy.sensor_names import SUPPLY, WattSensor, classify, classify_all, node_meters, scope_of
 from jobacct.collector.energy.source import BadReadingError, NoSensorError, Sample, checked_watts
 
 _BMC = 0x20
 _UNIT_WATTS = 6
 _DCMI_MODES = {"dcmi": 1, "dcmi_enhanced": 2}
 _DCMI_MEASURING = 0x40
+_DCMI = WattSensor(NODE, None, 0)
 _MOST_RECORDS = 4096  # a BMC's list can loop
 _NOT_PRESENT = 0xCB
 _NO_READING = (BadReadingError, CompletionCodeError, DecodingError)
@@ -59,7 +60,8 @@ class Ipmi:
             chosen = [name.lower() if name.lower() in _DCMI_MODES else _pick(records, name) for name in wanted]
         else:
             records, chosen = self._best_sensors()
-        scope = scope_of([_kind(sensor) for sensor in chosen], [_kind(record) for record in records])
+        kinds = _kinds(records)
+        scope = scope_of([_DCMI if isinstance(it, str) else kinds[records.index(it)] for it in chosen], kinds)
         return [scope or "", *(sensor if isinstance(sensor, str) else bytes(sensor.data).hex() for sensor in chosen)]
 
     def _best_sensors(self) -> tuple[list[Any], list[Any]]:
@@ -68,7 +70,7 @@ class Ipmi:
         if not (has_dcmi and self._flags_dcmi):
             with contextlib.suppress(CompletionCodeError):
                 records = self._watt_records()
-        meters = [[records[index] for index in meter] for meter in node_meters([_kind(record) for record in records])]
+        meters = [[records[index] for index in meter] for meter in node_meters(_kinds(records))]
         working = next(filter(self._measures, meters), ["dcmi"] if has_dcmi else None)
         return records, working or next(iter(meters), records[:1]) or ["dcmi"]  # it may yet begin to measure
 
@@ -106,7 +108,7 @@ class Ipmi:
         except CompletionCodeError as error:
             if error.cc != _NOT_PRESENT:
                 raise
-        if _kind(record).scope == SUPPLY and record.id not in self._fitted:
+        if classify(_label(record)).scope == SUPPLY and record.id not in self._fitted:
             return 0.0  # an empty bay
         raise BadReadingError(f"the BMC has no reading for {_label(record)!r}")
 
@@ -120,7 +122,7 @@ class Ipmi:
         except CompletionCodeError as error:
             raise BadReadingError(f"the BMC refused the power reading with code {error.cc:#x}") from error
         detail = "+".join(sensor if isinstance(sensor, str) else _label(sensor) for sensor in self._sensors)
-        return Sample(watts=watts, detail=detail, scope=self._scope)
+        return Sample(watts=watts, detail=detail, scope=self._scope or None)
 
     def close(self) -> None:
         """A BMC has few session slots, and frees an abandoned one only after a minute."""
@@ -132,8 +134,8 @@ def _label(record: Any) -> str:
     return str(record.device_id_string).strip("\0 ")
 
 
-def _kind(sensor: Any) -> WattSensor:
-    return WattSensor(NODE, None, 0) if isinstance(sensor, str) else classify(_label(sensor))
+def _kinds(records: list[Any]) -> list[WattSensor]:
+    return classify_all([_label(record) for record in records])
 
 
 def _pick(records: list[Any], name: str) -> Any:

@@ -44,9 +44,9 @@ class BadReadingError(JobacctError):
     """The sensor answered, but not with a measurement."""
 
 
-def checked_watts(watts: float | None) -> float:
+def checked_watts(watts: float | None, sensor: str = "the sensor") -> float:
     if watts is None or not 0 < watts < _MOST_WATTS:
-        raise BadReadingError(f"the sensor gave {watts} W, which is not a measurement")
+        raise BadReadingError(f"{sensor} gave {watts} W, which is not a measurement")
     return float(watts)
 
 

@@ -12,7 +12,7 @@ from jobacct.collector.core.meter import Subject
 from jobacct.collector.energy import EnergyMeter
 from jobacct.collector.energy.check import check_sources
 from jobacct.collector.energy.ipmi import Ipmi
-from jobacct.collector.energy.ipmi_sensors import classify, node_meters
+from jobacct.collector.energy.sensor_names import classify_all, node_meters
 from jobacct.collector.energy.step import StepMeter
 from tests.support.sensors import PASSWORD, DcmiBmc, Powercap, SimulatedBmc, climb, has_failed, helpers, put
 from tests.support.steps import wait_until
@@ -115,11 +115,20 @@ def test_true_watts_count_although_the_bmc_never_sets_dcmis_active_bit():
         ("Total Power Out|Total Power In", "Total Power In"),
         ("CPU Power|Power Meter", "Power Meter"),
         ("CPU Power|Memory Power|PSU1 Max Power", ""),
+        ("Total HBM Power|FPGA Total Power|Node 2 Power", ""),
+        ("Sys Power|Sys Power", ""),
+        ("GB_Total_Power|Total_Power", "Total_Power"),
+        ("PSU Power|PSU Power", "PSU Power|PSU Power"),
+        ("PSU Out|PSU In|PSU Out|PSU In", "PSU In|PSU In"),
+        ("PSU Power|PS1 Input|PS2 Input", "PS1 Input|PS2 Input"),
+        ("PSU1 Power|PSU2 Power|Total PSU Power", "Total PSU Power"),
+        ("PSU_Power_1|PSU_Power_2|PSU_Fan_Power_3", "PSU_Power_1|PSU_Power_2"),
+        ("PSU_POUT_1|PSU_PIN_1|PSU_POUT_2|PSU_PIN_2", "PSU_PIN_1|PSU_PIN_2"),
     ],
 )
 def test_the_node_is_a_total_or_else_one_sensor_of_each_supply(names, best):
     names = names.split("|")
-    meters = node_meters([classify(name) for name in names])
+    meters = node_meters(classify_all(names))
     assert "|".join(names[index] for index in (meters or [[]])[0]) == best
 
 
@@ -133,6 +142,8 @@ _SUPPLIES = {"PS1 Output": 180, "PS1 Input": 200, "PS2 Output": 90, "PS2 Input":
         (_SUPPLIES | {"PS3 Input": None, "Sys Power": None}, None, 300, "node"),
         (_SUPPLIES, ["PS1 Input", "PS2 Input"], 300, "node"),
         (_SUPPLIES, ["PS1 Input"], 200, "supply"),
+        ({"PSU_PIN_1": 200, "PSU_PIN_2": 100}, None, 300, "node"),
+        ({"FPGA Total Power": 40}, None, 40, None),
         ({"CPU Power": 120, "Mem Power": 30}, None, 120, "cpu"),
         ({"CPU Power": 120, "Mem Power": 30}, ["Mem Power", "CPU Power"], 150, "cpu+dram"),
     ],

@@ -137,6 +137,15 @@ def grace(**watts):
         (grace(Grace=100, CPU=60), "hwmon1/power1_average,hwmon3/power1_average", 120, "cpu"),
         (grace(Grace=100) | {"Total System": 340}, None, 340, "node"),
         ({"first": 120, "second": 130}, None, 120, None),
+        ({"CPU Power": 60}, None, 60, "cpu"),
+        ({"CPU Power": 60}, "power_meter/power1_average", 60, "cpu"),
+        ({"FPGA Total Power": 60}, None, 60, None),
+        ({"PSU1": 60}, None, 60, "supply"),
+        ({"PSU1": 60, "PSU2": 70, "PSU3": 0}, None, 130, "supply"),
+        ({"CPU Power": 60, "Total Power": 200}, None, 200, "node"),
+        (grace(Module=0, Grace=100, CPU=60), None, 200, "cpu+dram"),
+        (grace(Module=450, Grace=100) | {"Module Power Socket 1": 0}, None, 200, "cpu+dram"),
+        (grace(Grace=100, CPU=60, SysIO=6) | {"Grace Power Socket 1": 0}, None, 132, "cpu"),
     ],
 )
 def test_overlapping_acpi_meters_count_once_and_say_what_they_cover(sysfs, meters, listed, watts, scope):
@@ -144,6 +153,13 @@ def test_overlapping_acpi_meters_count_once_and_say_what_they_cover(sysfs, meter
     with meter(hwmon_sensors=listed) as node:
         assert wait_until(lambda: node.read().watts) == watts
     assert node.read().scope == scope
+
+
+def test_a_socket_with_no_reading_is_a_gap_and_not_half_the_power(sysfs):
+    acpi_meters(sysfs, grace(Grace=100) | {"Grace Power Socket 1": 0})
+    step, _ = short_step()
+    assert (step.read(0).node_joules, step.read(0).coverage) == (None, 0)
+    assert "Grace Power Socket 1 gave 0.0 W" in step.notes[0]
 
 
 def short_step(**flags):

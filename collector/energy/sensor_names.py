@@ -1,4 +1,4 @@
-"""Which of a BMC's watt sensors make up the node. Only their names tell, and each vendor has its own."""
+"""Which watt sensors, of a BMC or of ACPI, make up the node. Only their names tell, and each vendor has its own."""
 
 import re
 from collections.abc import Sequence
@@ -17,8 +17,13 @@ _PARTS = {
     "storage": r"storage|disks?|hdd|ssd|nvme|raid",
     "io": r"io|pcie?|nic|riser|pch",
 }
-_SUPPLY = r"(?:psu?|pws|supply) (\d+|[a-d])"
-_TOTAL = r"sys(tem)?|total|node|platform|chassis|consum\w*|^((psu?|in(put)?|ac) )?(power|pwr)( meter| in(put)?)?$"
+_SUPPLY = r"psu?|pws|suppl(?:y|ies)"
+_TOTAL = r"sys(tem)?|total|node|platform|chassis|server"
+# These name no part. Any other word might, as in "FPGA Total Power".
+_PLAIN = (
+    r"power|pwr?|watts?|consum\w*|usage|draw|level|meter|monitor|measures|domain|reading|sensor|avg|average|current"
+    r"|p?in|input|ac|p?out|output|dc"
+)
 
 
 class WattSensor(NamedTuple):
@@ -36,10 +41,26 @@ def classify(name: str) -> WattSensor:
     side = 0 if has("p?in|input|ac") else 2 if has("p?out|output|dc") else 1
     if has(_NO_DRAW):
         return WattSensor(None, None, side)
-    if supply := has(_SUPPLY):
+    if supply := has(rf"(?:{_SUPPLY}) (\d+|[a-d])"):
         return WattSensor(SUPPLY, supply[1], side)
-    scopes = (scope for scope, pattern in (_PARTS | {NODE: _TOTAL}).items() if has(pattern))
-    return WattSensor(next(scopes, None), None, side)
+    rest = " ".join(word for word in words.split() if not re.fullmatch(_PLAIN, word))
+    if supply := re.fullmatch(rf"(?:{_SUPPLY})(?: (\d+|[a-d]))?", rest):
+        return WattSensor(SUPPLY, supply[1], side)
+    if all(re.fullmatch(f"{_TOTAL}|{_SUPPLY}", word) for word in rest.split()):
+        return WattSensor(NODE, None, side)
+    return WattSensor(next((scope for scope, pattern in _PARTS.items() if has(pattern)), None), None, side)
+
+
+def classify_all(names: Sequence[str]) -> list[WattSensor]:
+    """Totals that share a name cannot each be the node. Supplies are numbered in turn, if none has a number."""
+    sensors = [classify(name) for name in names]
+    has_numbers = any(sensor.supply for sensor in sensors)
+    for index, (name, sensor) in enumerate(zip(names, sensors, strict=True)):
+        if sensor.scope == NODE and names.count(name) > 1:
+            sensors[index] = sensor._replace(scope=None)
+        elif sensor.scope == SUPPLY and not has_numbers:
+            sensors[index] = sensor._replace(supply=str(names[:index].count(name)))
+    return sensors
 
 
 def node_meters(sensors: Sequence[WattSensor]) -> list[list[int]]:
