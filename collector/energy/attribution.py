@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from jobacct.collector.energy.gpu_energy import GpuEnergy, GpuRise
+from jobacct.collector.energy.gpu_energy import SILENCE, GpuEnergy, GpuRise
 from jobacct.collector.energy.scope import holds_gpus
 from jobacct.collector.gpu.totals import GpuJoules
 
@@ -62,12 +62,34 @@ class Share:
     pool_cpu_s: float = 0.0  # and the CPU time that it was shared by
     problem: str | None = None  # the cause of the latest gap
     until: float | None = None  # its end, if it has to wait for a reading after that
-    step: str | None = None  # its key in the GPUs' totals
+    step: str | None = None  # its key in the GPUs' totals, if it has them read
     gpu_j: float = 0.0  # what its processes used of the GPUs
     gpus_added: bool = False  # to a meter that does not hold them
+    gpu_period_s: float = 1.0  # at which the step has them read
+    gpu_gap_s: float = 0.0  # in which some or all of them went unread,
+    gpu_problem: str | None = None  # and the latest cause
+    gpu_silent_s: float = 0.0  # since their last reading, if the next is overdue. That may yet make up for it
+    scopes: list[str | None] = field(default_factory=list)  # that the sensor has had
+
+    def within(self, start: float, end: float) -> float:
+        """How many of these seconds are its own."""
+        return max(min(end, self.until or end) - max(start, self.since), 0)
+
+    def gpus_unread_s(self) -> float:
+        return self.gpu_gap_s + self.gpu_silent_s
+
+    def gpu_cause(self) -> str | None:
+        return SILENCE if self.gpu_silent_s else self.gpu_problem
+
+    def sensor_coverage(self) -> float:
+        return self._part(self.covered_s)
 
     def coverage(self) -> float:
-        return round(min(self.covered_s / self.seen_s, 1.0), 4) if self.seen_s else 0.0
+        """The part of the time in which the whole meter was read, with the GPUs if they were added to it."""
+        return self._part(min(self.covered_s, self.seen_s - self.gpus_unread_s() * self.gpus_added))
+
+    def _part(self, seconds: float) -> float:
+        return round(min(max(seconds / self.seen_s, 0.0), 1.0), 4) if self.seen_s else 0.0
 
 
 @dataclass(eq=False, repr=False)
@@ -105,10 +127,14 @@ class Attribution:
         return "gpu" if self.scope == "" else "cpu-time" if self.idle_watts is None else "cpu-time-above-idle"
 
     def scope_of(self, share: Share) -> str | None:
-        return f"{self.scope}+gpu".removeprefix("+") if share.gpus_added else self.scope
+        """Several are joined by commas, if the sensor changed."""
+        if None in (scopes := share.scopes or [self.scope]):
+            return None
+        names = (f"{it}+gpu" if share.gpus_added and not holds_gpus(it) else f"{it}" for it in scopes)
+        return ",".join(dict.fromkeys(name.removeprefix("+") for name in names))
 
     def current_watts(self) -> float | None:
-        watts = (self.watts or 0) + (0 if holds_gpus(self.scope) else self.gpus.watts)
+        watts = (self.watts or 0) + (0 if holds_gpus(self.scope) else self.gpus.read_watts())
         return round(watts, 3) if watts and self.watts is not None and not self.problem else None
 
     def interval(self) -> float:
@@ -187,13 +213,27 @@ class Attribution:
     def _held(self, seconds: float) -> PowerSpan | None:
         return PowerSpan(self.time, self.time + seconds, self.watts, self.watts) if self.watts else None
 
+    def follow_gpus(self, now: float, totals: GpuJoules | None) -> None:
+        """Keep what the totals show for the next sample, since they go when the last step does."""
+        period_s = max((share.gpu_period_s for share in self.shares.values() if share.step), default=None)
+        gaps = self.gpus.follow(totals, now, period_s)
+        for share in self.shares.values():
+            for start, end, cause in gaps:
+                if seconds := share.within(start, end):
+                    share.gpu_gap_s, share.gpu_problem = share.gpu_gap_s + seconds, cause
+            if period_s is None:  # no reading is to come
+                share.gpu_gap_s, share.gpu_problem = share.gpus_unread_s(), share.gpu_cause()
+            is_due = self.gpus.is_overdue or share.until  # a step's end asks for a reading at once
+            share.gpu_silent_s = share.within(self.gpus.read_to, now) if is_due else 0.0
+
     def _advance(self, now: float, span: PowerSpan | None, activity: Activity) -> None:
         seconds = now - self.time
         if seconds <= 0:
             return
-        used, rise = {}, self.gpus.follow(activity.gpus, self.time, now)
+        self.follow_gpus(now, activity.gpus)
+        used, rise, self.gpus.rise = {}, self.gpus.rise, None
         for key, share in self.shares.items():
-            share.seen_s += max(min(now, share.until or now) - max(share.since, self.time), 0)
+            share.seen_s += share.within(self.time, now)
             share.previous_j = share.node_j if span else share.previous_j
             if key in activity.by_share:
                 used[key] = max(activity.by_share[key] - share.cpu_s, 0)
@@ -246,6 +286,8 @@ class Attribution:
         for key, share in self.shares.items():
             own_s, own_j = span.within(share.since, share.until)
             part = own_j / joules if joules else 0.0
+            if own_s and self.scope not in share.scopes:
+                share.scopes = [*share.scopes, self.scope]
             share.covered_s += own_s
             share.node_j += own_j
             share.joules += min(used.get(key, 0) * price, own_j)

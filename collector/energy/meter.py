@@ -63,7 +63,7 @@ class EnergyMeter:
         if not (view := self._sampler.view(extended=False)):
             return Reading(problem=self._sampler.fault)
         state, share = view
-        problem = self._sampler.fault or state.problem or share.problem
+        problem = self._sampler.fault or state.problem or share.problem or share.gpu_cause()
         if not share.node_j:
             return Reading(state.source, coverage=share.coverage(), problem=problem)
         watts = state.current_watts() if self._stopped or state.is_fresh(time.monotonic()) else None

@@ -15,6 +15,7 @@ from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.core.meter import Subject
 from jobacct.collector.energy.attribution import Activity, Attribution, Share
 from jobacct.collector.energy.catalog import Choice
+from jobacct.collector.energy.gpu_energy import GpuEnergy
 from jobacct.collector.energy.shared import BusyError, SharedAttribution
 from jobacct.collector.energy.source import BadReadingError, read_words
 from jobacct.collector.gpu.totals import read_totals
@@ -63,7 +64,9 @@ class Sampler:
         cpu_s = _cgroup_cpu_s(self._cgroup) if self._cgroup else None
         cgroup = None if cpu_s is None else self._cgroup
         self._started = time.monotonic()
-        self._own = Share(self._started, self._interval, cgroup, cpu_s or 0.0, step=self._step)
+        self._own = Share(self._started, self._interval, cgroup, cpu_s or 0.0)
+        if self._choice.gpus:
+            self._own.step, self._own.gpu_period_s = self._step, self._settings.gpu_period
         with self._guard, self._noting_faults(), contextlib.ExitStack() as undo:
             choice = self._choice
             self._shared = SharedAttribution(choice.name, repr((choice.identity, choice.stands_by, choice.gpus)))
@@ -147,7 +150,8 @@ class Sampler:
                 state.shares = {key: share for key, share in state.shares.items() if shared.is_alive(key)}
             if not state or not state.shares:
                 state = Attribution(self._choice.name, time.monotonic(), self._idle_watts)
-                _, state.busy_s, _, state.gpus.last = self._activity(state, ())
+                _, state.busy_s, _, totals = self._activity(state, ())
+                state.gpus = GpuEnergy(totals, looked_at=state.time, read_to=state.time)
             if shared.key not in state.shares:
                 self._join(state)
             yield state
@@ -179,8 +183,10 @@ class Sampler:
         return state.time if state.counters and self._choice.quick and not state.problem else time.monotonic()
 
     def _sample(self, state: Attribution, keys: Iterable[str]) -> None:
-        """Counters must be read after the state is loaded, or an older value would pass for a wrap."""
+        """Read what cannot hang. Do so after the state is loaded, or an older counter would pass for a wrap."""
         if not self._choice.quick:
+            if self._choice.gpus:
+                state.follow_gpus(time.monotonic(), read_totals())
             return
         activity = self._activity(state, keys)
         try:
@@ -198,7 +204,8 @@ class Sampler:
         state.source, state.scope = f"{self._choice.name}:{detail}".removesuffix(":"), scope
 
     def _extend(self, state: Attribution) -> None:
-        if not self._choice.quick or state.problem or not state.is_fresh(time.monotonic()):
+        is_behind = (state.shares[self._shared.key].until or 0) > state.time or not state.is_fresh(time.monotonic())
+        if not self._choice.quick or state.problem or is_behind:
             state.extend(time.monotonic(), self._activity(state, [self._shared.key]))
 
     def _add_reply(self, state: Attribution, reply: dict[str, Any]) -> None:

@@ -59,4 +59,4 @@ class Samplers:
 
     def _does_its_job(self, state: Attribution, share: Share) -> bool:
         wanted = state.scope == NODE or self._first.described
-        return wanted and share.node_j > 0 and share.coverage() >= _ENOUGH_COVERAGE
+        return wanted and share.node_j > 0 and share.sensor_coverage() >= _ENOUGH_COVERAGE

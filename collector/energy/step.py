@@ -70,7 +70,8 @@ class StepMeter:
                 # The stretch since the last sample is an estimate, which the next sample may lower. Totals never fall.
                 node = self._energy.node_joules = max(round(share.node_j, 6), before.node_joules or 0)
                 self._energy.node_watts, self._energy.scope = attribution.current_watts(), attribution.scope_of(share)
-                if joules is not None:
+                # Nothing billed is unknown, and not 0, if the step's GPU may be one that went unread.
+                if joules is not None and (joules or share.gpu_j or not share.gpus_unread_s()):
                     self._energy.joules = min(max(round(joules + share.gpu_j, 6), before.joules or 0), node)
                     self._energy.model = attribution.model
         return self._energy
@@ -100,18 +101,29 @@ class StepMeter:
     def notes(self) -> list[str]:
         """What the record should say about the last read."""
         passed_over = self._sampler and self._sampler.passed_over
-        return [f"energy: {text}" for text in (passed_over, self._shortfall()) if text]
+        return [f"energy: {text}" for text in (passed_over, self._shortfall(), self._gpu_shortfall()) if text]
 
     def _shortfall(self) -> str | None:
         share = self._share
         if fault := self._sampler and self._sampler.fault:
             return fault
-        if share and (coverage := share.coverage()) < 1:
-            reason = share.problem or "the sensor did not answer in time"
+        if share and (coverage := share.sensor_coverage()) < 1:
+            reason = share.problem or share.gpu_cause() or "the sensor did not answer in time"
             return f"the meter covered {coverage:.1%} of the step: {reason}"
         if share and not share.node_j:
             return "the counter did not advance during the step"
         return None
+
+    def _gpu_shortfall(self) -> str | None:
+        if not (share := self._share) or not share.node_j or not (seconds := share.gpus_unread_s()):
+            return None
+        from jobacct.collector.energy.scope import holds_gpus
+
+        lack = f"lacks GPU energy for {seconds:.1f} s ({share.gpu_cause()})"
+        if not any(map(holds_gpus, share.scopes)):
+            return f"the meter {lack}"
+        rest = "beyond their last known power, if there is one, their joules were shared by CPU time"
+        return f"the step's share {lack}; {rest}"
 
 
 def _continued(earlier: StepRecord, record: StepRecord, metered_s: float) -> Energy:
@@ -125,5 +137,5 @@ def _continued(earlier: StepRecord, record: StepRecord, metered_s: float) -> Ene
         coverage=round(min(covered_s / (record.elapsed_s or 1), 1), 6),
         source=new.source or old.source,
         model=new.model or old.model,
-        scope=",".join(dict.fromkeys(filter(None, (*(old.scope or "").split(","), new.scope)))) or None,
+        scope=",".join(dict.fromkeys(filter(None, f"{old.scope or ''},{new.scope or ''}".split(",")))) or None,
     )

@@ -17,15 +17,15 @@ class Node:
     def __init__(self, scope, idle_watts=None):
         self.state = Attribution("test", 0.0, idle_watts, scope)
         self.now = self.sensor_j = self.cpu_s = self.all_j = self.step_j = self.other_j = 0
-        self.epoch, self.totals = "first", None
+        self.epoch, self.totals, self.unread = "first", None, 0
         self.sample()
         self.state.shares = {key: Share(0, 1, f"/{key}", step=key) for key in ("node", "cpu", "gpu")}
 
-    def run(self, seconds, host=200, cpus=2, step=0, other=0, idle=50):
-        """Watts of all but the GPUs, and of the GPUs by what uses them."""
+    def run(self, seconds, host=200, cpus=2, step=0, other=0, idle=50, lost=0):
+        """Watts of all but the GPUs, and of the GPUs by what uses them. `lost` is that of one which cannot be read."""
         gpus = step + other + idle
-        self.now += seconds
-        self.sensor_j += seconds * (host + gpus * (self.state.scope == "node"))
+        self.now, self.unread = self.now + seconds, int(lost > 0)
+        self.sensor_j += seconds * (host + (gpus + lost) * (self.state.scope == "node"))
         self.cpu_s += seconds * cpus
         self.all_j += seconds * gpus
         self.step_j += seconds * step
@@ -33,7 +33,9 @@ class Node:
         return self
 
     def read_gpus(self):
-        self.totals = GpuJoules(self.epoch, self.now, self.all_j, self.step_j, self.other_j, {"gpu": self.step_j})
+        self.totals = GpuJoules(
+            self.epoch, self.now, self.all_j, self.step_j, self.other_j, {"gpu": self.step_j}, self.unread
+        )
         return self
 
     def activity(self):
@@ -117,6 +119,74 @@ def test_an_unknown_meter_that_lacks_the_gpus_is_not_in_debt_for_ever():
         before = node.bill("cpu")
         node.run(1, idle=0).read_gpus().sample()
     assert node.bill("cpu") - before == 100
+
+
+def running(scope):
+    """Three seconds in which all is well."""
+    node = Node(scope)
+    for _ in range(3):
+        node.run(1, step=300).read_gpus().sample()
+    return node
+
+
+@pytest.mark.parametrize(("scope", "coverage"), [("node", 1), ("cpu+dram", 0.4)])
+@pytest.mark.parametrize("reader_dies", [False, True])
+def test_a_hung_driver_is_a_gap_and_does_not_raise_the_price_of_cpu_time(scope, coverage, reader_dies):
+    node = running(scope)
+    node.totals = None if reader_dies else node.totals
+    for _ in range(6):
+        node.run(1, step=300).sample()
+    assert node.state.shares["gpu"].gpus_unread_s() == 6
+    node.epoch, node.all_j, node.step_j = "second", 0, 0
+    node.run(1, step=300).read_gpus().sample()
+    share = node.state.shares["gpu"]
+    assert (share.coverage(), share.gpus_unread_s(), share.gpu_cause()) == (coverage, 6, "no reading of the GPUs came")
+    assert (node.bill("cpu"), node.bill("gpu")) == pytest.approx((1000, 1200))
+
+
+@pytest.mark.parametrize("scope", ["node", "cpu+dram"])
+def test_a_late_reading_closes_the_gap_unless_it_counted_nothing(scope):
+    for counted, gap_s in (True, 0), (False, 6):
+        node = running(scope)
+        for _ in range(5):
+            node.run(1, step=300).sample()
+        node.run(1, step=300)
+        if not counted:
+            node.all_j, node.step_j = node.totals.all_j, node.totals.steps_j
+        node.read_gpus().sample()
+        assert (node.state.shares["gpu"].gpus_unread_s(), node.bill("cpu")) == pytest.approx((gap_s, 900))
+
+
+@pytest.mark.parametrize(("scope", "coverage", "cpu_j"), [("node", 1, 1000), ("cpu+dram", 0.3, 1000), ("", 0.3, 0)])
+def test_a_lost_gpu_is_a_gap_and_the_others_still_count(scope, coverage, cpu_j):
+    node = running(scope)
+    for _ in range(7):
+        node.run(1, step=50, idle=0, lost=300).read_gpus().sample()
+    share = node.state.shares["gpu"]
+    assert (share.coverage(), share.gpu_cause()) == (coverage, "1 of the GPUs could not be read")
+    assert (node.bill("cpu"), node.bill("gpu")) == pytest.approx((cpu_j, 900 + 350))
+
+
+def test_gpus_are_missed_only_once_a_step_expects_a_reading():
+    node = running("cpu+dram")
+    node.state.shares["gpu"].gpu_period_s = 10
+    node.run(5).sample()
+    assert node.state.shares["gpu"].coverage() == 1
+    node.state.shares["gpu"].until = node.now
+    node.state.follow_gpus(node.now, node.totals)
+    assert [node.state.shares[key].coverage() for key in ("gpu", "cpu")] == [3 / 8, 1]
+    node.state.shares, node.totals = {"node": Share(node.now, 1)}, None
+    for _ in range(9):
+        node.run(1).sample()
+    assert (node.state.shares["node"].gpus_unread_s(), node.state.current_watts()) == (0, 200)
+
+
+def test_a_share_names_each_scope_that_its_sensor_had():
+    node = Node("cpu+dram")
+    node.run(1).sample()
+    node.state.scope = "cpu"
+    node.run(1).sample()
+    assert node.state.scope_of(node.state.shares["cpu"]) == "cpu+dram,cpu"
 
 
 _watts = st.integers(0, 1000)
