@@ -84,3 +84,8 @@ def filesystem_name(filesystem: Filesystem) -> str:
 
 def moved_bytes(filesystem: Filesystem) -> int:
     return filesystem.read_bytes + filesystem.write_bytes
+
+
+def metered_s(span_s: float, coverage: float, scope: str | None) -> float:
+    """The time that a meter's joules are of. While some GPUs go unread, the rest of the meter still counts."""
+    return span_s if "gpu" in (scope or "") else span_s * coverage

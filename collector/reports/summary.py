@@ -188,7 +188,8 @@ def _energy(record: StepRecord) -> str:
     share = "" if energy.joules is None else f"{energy.joules:,.1f} J of "
     whole, metered = f"{energy.node_joules:,.1f} J", metered_text(energy.scope, energy.source)
     whole = f"the node's {whole}" if metered == NODE else f"{whole} used by {metered}"
-    return f"{share}{whole} ({energy.source})"
+    is_short = energy.coverage is not None and energy.coverage < 0.99
+    return f"{'at least ' * is_short}{share}{whole} ({energy.source})"
 
 
 def _tasks(record: StepRecord) -> str:

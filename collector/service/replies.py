@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
+from jobacct.collector.core.devices import metered_s
 from jobacct.collector.core.ending import wall_s
 from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.packets import Pair, pack_fields
@@ -67,14 +68,16 @@ def energy_fields(record: StepRecord, job_joules: float | None) -> Iterator[Pair
     energy = record.energy
     yield "energy.mj", _scaled(energy.joules, 1000)
     yield "energy.job_mj", _scaled(job_joules, 1000)
-    yield from _meter_fields(energy.node_joules, energy.node_watts, energy.coverage, wall_s(record))
+    yield from _meter_fields(energy.node_joules, energy.node_watts, energy.coverage, wall_s(record), energy.scope)
 
 
 def node_fields(reading: Reading, since_start_s: float) -> Iterator[Pair]:
-    return _meter_fields(reading.joules, reading.watts, reading.coverage, since_start_s)
+    return _meter_fields(reading.joules, reading.watts, reading.coverage, since_start_s, reading.scope)
 
 
-def _meter_fields(joules: float | None, watts: float | None, coverage: float | None, span_s: float) -> Iterator[Pair]:
+def _meter_fields(
+    joules: float | None, watts: float | None, coverage: float | None, span_s: float, scope: str | None
+) -> Iterator[Pair]:
     yield "energy.node_mj", _scaled(joules, 1000)
     yield "energy.node_watts", _scaled(watts)
-    yield "energy.metered_ms", _scaled(coverage and coverage * span_s, 1000)
+    yield "energy.metered_ms", _scaled(None if coverage is None else metered_s(span_s, coverage, scope), 1000)

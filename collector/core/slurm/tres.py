@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from jobacct.collector.core.devices import metered_s
 from jobacct.collector.core.ending import wall_s
 from jobacct.collector.core.record import LIVE_STATES, StepRecord, Usage
 
@@ -75,13 +76,13 @@ def spans_nodes(step: StepRecord) -> bool:
 
 
 def step_energy(step: StepRecord, direction: Direction) -> int | None:
-    """In: the node's joules during the step. Out: its watts, the latest while live and then the metered mean."""
+    """In: the meter's joules during the step. Out: its watts, the latest while live and then the metered mean."""
     joules = step.energy.node_joules
-    metered_s = wall_s(step) * (step.energy.coverage or 1)
+    seconds = metered_s(wall_s(step), step.energy.coverage or 1, step.energy.scope)
     if direction == "input":
         value = joules
     elif is_live(step):
         value = step.energy.node_watts
     else:
-        value = joules / metered_s if joules is not None and metered_s >= 1e-6 else None
+        value = joules / seconds if joules is not None and seconds >= 1e-6 else None
     return None if value is None else round(value)

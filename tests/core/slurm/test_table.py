@@ -134,3 +134,5 @@ def test_mean_watts_leave_out_the_meters_gaps(table):
     record = step()
     record.elapsed_s, record.energy = 100.0, Energy(node_joules=15000.0, coverage=0.5)
     assert "energy=300," in table("-nP -o TRESUsageOutTot", [record])
+    record.energy.scope = "cpu+gpu"  # the CPUs were read while the GPUs were not
+    assert "energy=150," in table("-nP -o TRESUsageOutTot", [record])
