@@ -1,4 +1,4 @@
-"""Readings and times made by hand, so that every figure is known exactly. The processes are real."""
+"""Readings and times are made up, so that every figure is known exactly. The processes are real."""
 
 import os
 import struct
