@@ -91,7 +91,7 @@ def _choose(named: Sequence[str], full: bool) -> list[str]:
     if named and set(named) <= {"lint", "host", "guest", "systemd", "slurm", *releases}:
         return list(dict.fromkeys(named))
     if not named and not full:
-        return ["guest", "slurm", "lint", "host"]
+        return ["host", "guest", "slurm", "lint"]
     guests = [f"guest-{series}" for series in kernels.available()]
     known = [*guests, "lint", "host", "slurm", *releases, "systemd", *(f"smp-{name}" for name in kernels.available())]
     for stage in named:
