@@ -1,6 +1,5 @@
 """What the memory peak costs a step that has its own memcg, and its neighbours. It needs pure cgroup v2."""
 
-import re
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from benchmarks.figures import Table, as_change, as_ms, estimate, ratio
 from benchmarks.neighbours import Solitude, other_steps, step_cgroups
 from benchmarks.peers import record_in
-from benchmarks.running import JOBACCT, Failed, run, workload
+from benchmarks.running import JOBACCT, Failed, best_times, workload
 from tests.support.memory_workloads import memory_workload
 
 _REPEATS = 8
@@ -17,11 +16,8 @@ _LOOPS = {"faults": workload("timed", "faults", 16, 2), "maps": memory_workload(
 
 
 def _times(wrapper: Sequence[object], folder: Path) -> dict[str, float]:
-    """The best of several, since the emulator's host only ever adds time."""
     script = "; ".join([shlex.join(loop) for loop in _LOOPS.values()] * _REPEATS)
-    output = run([*wrapper, "taskset", "-c", "0", "sh", "-ec", script], folder).output
-    found = list(map(float, re.findall(r"elapsed_s=([\d.]+)", output)))
-    return {name: min(found[place :: len(_LOOPS)]) for place, name in enumerate(_LOOPS)}
+    return best_times(wrapper, script, _LOOPS, folder)
 
 
 def measure(quick: bool, folder: Path) -> Table:

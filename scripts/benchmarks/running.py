@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import shlex
 import signal
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -70,6 +71,13 @@ def run(command: Words, cwd: Path | None = None, check: bool = True, timeout_s: 
     if check and process.returncode:
         raise Failed(f"{name} ended with status {process.returncode}: {last_line(output)}")
     return Finished(wall_s, process.returncode, output)
+
+
+def best_times(wrapper: Words, script: str, loops: Collection[str], folder: Path) -> dict[str, float]:
+    """Of a script that runs these loops in turn, on one CPU. The best, since the emulator's host only adds time."""
+    output = run([*wrapper, "taskset", "-c", "0", "sh", "-ec", script], folder).output
+    found = list(map(float, re.findall(r"elapsed_s=([\d.]+)", output)))
+    return {name: min(found[place :: len(loops)]) for place, name in enumerate(loops)}
 
 
 def last_line(output: str) -> str:

@@ -1,6 +1,5 @@
 """What the hooks on files and sockets cost a step."""
 
-import re
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,19 +9,15 @@ from tempfile import NamedTemporaryFile
 from benchmarks.figures import Table, as_change, as_ms, estimate, ratio
 from benchmarks.neighbours import Solitude, step_cgroups
 from benchmarks.peers import record_in
-from benchmarks.running import JOBACCT, Failed, run
+from benchmarks.running import JOBACCT, Failed, best_times
 from tests.support.io_workloads import io_workload
 
 _REPEATS, _READS, _MESSAGES = 24, 2000, 100
 
 
 def _times(wrapper: Sequence[object], loops: dict[str, list[object]], folder: Path) -> dict[str, float]:
-    """The best of several, since the emulator's host only ever adds time."""
     words = [word for loop in [*loops.values()] * _REPEATS for word in (*loop, "then")]
-    script = f"TIMED=1 exec {shlex.join(io_workload(*words))}"
-    output = run([*wrapper, "taskset", "-c", "0", "sh", "-c", script], folder).output
-    found = list(map(float, re.findall(r"elapsed_s=([\d.]+)", output)))
-    return {name: min(found[place :: len(loops)]) for place, name in enumerate(loops)}
+    return best_times(wrapper, f"TIMED=1 exec {shlex.join(io_workload(*words))}", loops, folder)
 
 
 def measure(quick: bool, folder: Path) -> Table:
