@@ -1,7 +1,6 @@
 """The figures of a step or a task: the tracker's, overlaid with its cgroup's, and carried from reading to reading."""
 
 import contextlib
-from collections.abc import Iterable
 
 from jobacct.cgroup import readers
 from jobacct.cgroup.group import Cgroup
@@ -67,6 +66,7 @@ class Account:
         self.memory = MemoryAccount(scope)
         self._had_memcg = has_memcg(scope.cgroup)
         self._weighted_khz = self._weighed_s = 0.0
+        self._cpus: tuple[int, ...] = ()  # where it was last seen to run
 
     def value(self, key: str) -> float:
         return self.figures.get(key, (0,))[0]
@@ -113,9 +113,11 @@ class Account:
         figures |= {key: figure for key, figure in own.items() if key not in _MEMORY_LEVELS}
         return bool(own)
 
-    def _weigh_frequency(self, figures: Figures, cpus: Iterable[int]) -> None:
-        spent_s = figures.get("cpu.total_s", (0,))[0] - self.value("cpu.total_s")
-        if spent_s > 0 and (speeds := [khz for cpu in cpus if (khz := _frequency_khz(cpu))]):
+    def _weigh_frequency(self, figures: Figures, cpus: tuple[int, ...]) -> None:
+        """A reading names no CPU if the threads that ran have ended, or another pass saw them first."""
+        self._cpus = cpus or self._cpus
+        spent_s = figures.get("cpu.total_s", (0,))[0] - self._weighed_s
+        if spent_s > 0 and (speeds := [khz for cpu in self._cpus if (khz := _frequency_khz(cpu))]):
             self._weighted_khz += spent_s * sum(speeds) / len(speeds)
             self._weighed_s += spent_s
         if self._weighed_s:
