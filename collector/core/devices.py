@@ -1,4 +1,4 @@
-"""A record's GPUs and file systems: their totals and their names, for every view alike. Every launch loads it."""
+"""A record's GPUs, file systems and network: their totals and names, for every view alike. Every launch loads it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -22,6 +22,11 @@ def gpu_peak_bytes(gpus: Sequence[Gpu] | None) -> int | None:
     """Of the fullest one, since that decides which model will do."""
     peaks = [gpu.memory_peak_bytes for gpu in gpus or ()]
     return None if None in peaks else max((peak or 0 for peak in peaks), default=None)
+
+
+def fullest_gpu_size(gpus: Sequence[Gpu]) -> int | None:
+    """The memory of the one that `gpu_peak_bytes` speaks of."""
+    return max(gpus, key=lambda gpu: gpu.memory_peak_bytes or 0).memory_total_bytes
 
 
 def busy_share(gpus: Sequence[Gpu] | None, record: StepRecord) -> float | None:
@@ -84,6 +89,10 @@ def filesystem_name(filesystem: Filesystem) -> str:
 
 def moved_bytes(filesystem: Filesystem) -> int:
     return filesystem.read_bytes + filesystem.write_bytes
+
+
+def used_network(record: StepRecord) -> bool:
+    return bool(record.network.sent_bytes or record.network.received_bytes)
 
 
 def metered_s(span_s: float, coverage: float, scope: str | None) -> float:

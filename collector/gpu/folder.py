@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 from jobacct.collector.core.plain import from_plain, to_plain
 from jobacct.collector.core.record import Gpu
 from jobacct.collector.host import procfs
-from jobacct.collector.host.folders import make_own_dir, runtime_dir
+from jobacct.collector.host.folders import make_own_dir, names_in, runtime_dir
 
 T = TypeVar("T")
 SILENCE = "the driver or its reader did not answer"
@@ -124,6 +124,9 @@ class GpuFolder:
             for path in (f"{self.path}/{name}", f"{self.path}/{name}.new"):
                 with contextlib.suppress(OSError):
                     os.unlink(path)
+
+    def has_steps(self) -> bool:
+        return any(name.endswith(".step") for name in names_in(self.path))
 
     def reader(self) -> ReaderState:
         data = self.read("reader")

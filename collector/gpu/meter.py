@@ -23,7 +23,6 @@ from jobacct.collector.gpu.folder import (
 from jobacct.collector.gpu.reader import keep_running, wait_while_healthy
 from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
-from jobacct.collector.host.folders import names_in
 from jobacct.collector.trackers.table import ProcessTable, Scope
 
 _TEND_S = 1.0
@@ -140,9 +139,7 @@ class GpuMeter:
         folder.remove(f"{subject.key}.step", f"{subject.key}.use")
         folder.ring()
         if not subject.passive and not self._silent_s(self.use):
-            wait_while_healthy(
-                folder, lambda: not reader.is_running() or any(name.endswith(".step") for name in names_in(folder.path))
-            )
+            wait_while_healthy(folder, lambda: not reader.is_running() or folder.has_steps())
 
     def fill(self, record: StepRecord, earlier: StepRecord | None) -> None:
         self._earlier = earlier

@@ -157,7 +157,7 @@ def main(path: str, lock: int) -> None:
         state = folder.read("reader")
         folder.remove("reader", "bell")
         fcntl.flock(lock, fcntl.LOCK_UN)
-        if not any(name.endswith(".step") for name in names_in(path)):
+        if not folder.has_steps():
             break
         try:  # a step came while we were leaving, and may have counted on us
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from jobacct.collector.core.devices import filesystem_name, gpu_sum
+from jobacct.collector.core.devices import filesystem_name, gpu_sum, used_network
 from jobacct.collector.core.figures import sum_filesystems
 from jobacct.collector.core.record import Gpu, StepRecord, Usage
 
@@ -78,7 +78,8 @@ def _levels(usage: StepRecord | Usage) -> Values:
 
 def _device_counters(record: StepRecord) -> Iterator[tuple[tuple[str, str | None], Values]]:
     """By series and device, for those that the step has or has used."""
-    if (network := record.network).sent_bytes or network.received_bytes:
+    network = record.network
+    if used_network(record):
         yield ("Network", None), {"InMB": _mib(network.received_bytes), "OutMB": _mib(network.sent_bytes)}
     named = (replace(one, mount=filesystem_name(one), type=None) for one in record.io.filesystems or ())
     for one in sum_filesystems(named):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from jobacct.collector.core.devices import gpu_sum, gpus_text, has_gpu_gap, used_gpus
+from jobacct.collector.core.devices import gpu_sum, gpus_text, has_gpu_gap, used_gpus, used_network
 from jobacct.collector.core.ending import wall_s
 from jobacct.collector.core.energy_text import NODE, metered_text
 from jobacct.collector.core.memory_text import holders_text
@@ -197,8 +197,7 @@ def _gpu_charts(record: StepRecord, series: list[Point], last_s: float) -> list[
 
 def _network_chart(record: StepRecord, series: list[Point], last_s: float) -> Chart | None:
     traffic = [("received", "one", rates(series, "received_bytes")), ("sent", "two", rates(series, "sent_bytes"))]
-    is_used = record.network.sent_bytes or record.network.received_bytes
-    return _chart("Network", "B/s", last_s, traffic) if is_used else None
+    return _chart("Network", "B/s", last_s, traffic) if used_network(record) else None
 
 
 def sampling_text(details: Details) -> str:

@@ -9,12 +9,14 @@ from jobacct.collector.core.allocation import requested
 from jobacct.collector.core.devices import (
     allocated_gpus,
     busy_share,
+    fullest_gpu_size,
     gpu_peak_bytes,
     gpu_sum,
     gpus_text,
     has_gpu_gap,
     is_unused,
     unused_text,
+    used_network,
 )
 from jobacct.collector.core.energy_text import NODE, metered_text
 from jobacct.collector.core.memory_text import beside_the_peak, holders_text, shared_text
@@ -84,7 +86,8 @@ def headline(analysis: Analysis) -> Iterator[Headline]:
     if total.io.read_bytes is not None:
         remark = f"{format_bytes(total.io.write_bytes)} written{_bounds(total, 'io.read_bytes')}"
         yield Headline("I/O read", format_bytes(total.io.read_bytes), remark)
-    if (network := total.network).sent_bytes or network.received_bytes:
+    if used_network(total):
+        network = total.network
         remark = f"{format_bytes(network.sent_bytes)} sent{_bounds(total, 'network.received_bytes')}"
         yield Headline("Network in", format_bytes(network.received_bytes), remark)
     if total.processes.count is not None:
@@ -112,7 +115,7 @@ def _gpus(analysis: Analysis) -> Iterator[Headline]:
     remark += f"; {unused:,} {unused_text(total)}" * bool(unused)
     yield Headline("GPU time", format_seconds(gpu_sum(gpus, "busy_s")), remark, share)
     if peak := gpu_peak_bytes(gpus):
-        size = max(gpus, key=lambda gpu: gpu.memory_peak_bytes or 0).memory_total_bytes
+        size = fullest_gpu_size(gpus)
         remark = "the peak" + " on one GPU" * (len(gpus) > 1)
         remark += f"; {peak / size:.0%} of {format_bytes(size)}" if size else ""
         yield Headline("GPU memory", format_bytes(peak), remark, peak / size if size else None)

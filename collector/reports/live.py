@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from jobacct.collector.core.devices import gpu_sum
+from jobacct.collector.core.devices import gpu_sum, used_network
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.text import format_bytes, format_seconds, printable
 
@@ -59,7 +59,7 @@ def _frame(records: list[StepRecord], earlier: dict[tuple[str, str], StepRecord]
     for cells in zip(_COLUMNS, *rows, strict=True):
         pad = str.ljust if cells[0] in _LEFT else str.rjust
         columns[cells[0]] = [pad(cell, max(map(len, cells))) for cell in cells]
-    has_traffic = any(record.network.sent_bytes or record.network.received_bytes for record in records)
+    has_traffic = any(map(used_network, records))
     for name in _GPU * (not any(record.gpus for record in records)) + _NETWORK * (not has_traffic):
         del columns[name]
     for name in _FIRST_TO_GO:

@@ -8,6 +8,7 @@ from jobacct.collector.core.commands import command_name
 from jobacct.collector.core.devices import (
     busy_share,
     filesystem_name,
+    fullest_gpu_size,
     gpu_label,
     gpu_models,
     gpu_peak_bytes,
@@ -16,6 +17,7 @@ from jobacct.collector.core.devices import (
     is_unused,
     moved_bytes,
     unused_text,
+    used_network,
 )
 from jobacct.collector.core.energy_text import NODE, metered_text
 from jobacct.collector.core.memory_text import (
@@ -125,7 +127,7 @@ def _gpus(record: StepRecord) -> list[tuple[str, str]]:
         shares = [busy_share([gpu], record) or 0 for gpu in used]
         low, high = f"{min(shares):.0%}", f"{max(shares):.0%}"
         busy += f" ({low if low == high else f'{low} to {high}'}{' each' * (len(used) > 1)})"
-    size = max(used, key=lambda gpu: gpu.memory_peak_bytes or 0).memory_total_bytes
+    size = fullest_gpu_size(used)
     memory = f"peak {format_bytes(peak)}" + f" of {format_bytes(size)}" * bool(size) + " on one" * (len(used) > 1)
     figures = _join(busy, peak is not None and memory, joules is not None and f"{joules:,.1f} J")
     unused = [gpu_label(gpu) for gpu in gpus if is_unused(gpu)]
@@ -170,7 +172,7 @@ def _filesystem(one: Filesystem) -> str:
 
 def _network(record: StepRecord) -> str:
     sent, received = record.network.sent_bytes, record.network.received_bytes
-    return f"sent {format_bytes(sent)}, received {format_bytes(received)}" if sent or received else ""
+    return f"sent {format_bytes(sent)}, received {format_bytes(received)}" if used_network(record) else ""
 
 
 def _processes(record: StepRecord) -> str:
@@ -251,7 +253,7 @@ def _quality(record: StepRecord) -> str:
     source = quality.sources.get("memory.peak_bytes")
     lost = quality.lost_events
     bounded = ["i/o"] * (_io_is_sampled(record) and not _misses_processes(record))
-    bounded += ["network"] * bool(_network(record) and quality.sources.get("network.received_bytes") == "sampled")
+    bounded += ["network"] * (used_network(record) and quality.sources.get("network.received_bytes") == "sampled")
     return _join(
         f"by {quality.tracker}",
         source and f"memory peak {source}",

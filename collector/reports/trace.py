@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import IO, Any
 
+from jobacct.collector.core.devices import used_network
 from jobacct.collector.core.ending import start_of, wall_s
 from jobacct.collector.core.energy_text import NODE, metered_text
 from jobacct.collector.core.record import Process, StepRecord
@@ -67,7 +68,7 @@ class TraceWriter:
             *_COUNTERS,
             (power, "watts", curves.power, "node_joules"),
             *(_GPU_COUNTERS if record.gpus else ()),
-            *(_NETWORK_COUNTERS if record.network.sent_bytes or record.network.received_bytes else ()),
+            *(_NETWORK_COUNTERS if used_network(record) else ()),
         ):
             segments = curve(details.series, column)
             ending = [curves.Segment(last.end_s, last.end_s, 0) for last in segments[-1:]]
