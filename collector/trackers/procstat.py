@@ -76,7 +76,9 @@ def raise_peak(process: Process, rss_bytes: int) -> None:
 def own_io(stat: Stat) -> IoCounters | None:
     """Without children. Once it has reaped one, its ended threads are left out too: the kernel mixes the two."""
     if not stat.has_reaped:
-        return read_io(stat.pid)
+        io, later = read_io(stat.pid), procfs.status(stat.pid)  # it may have reaped one since `stat`
+        if later and not later.has_reaped:
+            return io
     threads = [io for tid in thread_ids(stat.pid) if (io := read_io(stat.pid, tid))]
     return IoCounters(*map(sum, zip(*threads, strict=True))) if threads else None
 
