@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import io
 import os
-import pwd
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -16,6 +15,7 @@ from jobacct.collector.core.units import parse_job_step
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.jobs import Job
 from jobacct.collector.history.reader import History, NoSuchJobError
+from jobacct.collector.host.users import uid_of
 
 
 @contextlib.contextmanager
@@ -41,10 +41,7 @@ def open_history(args: argparse.Namespace, users: Iterable[str] | None, every_ho
 
 
 def _uid(user: str) -> int:
-    try:
-        uid = int(user) if user.isascii() and user.isdigit() and len(user) < 11 else pwd.getpwnam(user).pw_uid
-    except (KeyError, ValueError):
-        raise InputError(f"there is no user {user!r}; give a login name or a uid") from None
+    uid = uid_of(user)
     if os.geteuid() not in (0, uid):
         raise InputError(f"only root can see the jobs of another user; leave out {user!r}")
     return uid

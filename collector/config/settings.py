@@ -82,6 +82,14 @@ class Settings:
     sacct_period: float = _option(v.seconds(0, 86400), 60.0, "SECONDS", "least time between calls of sacct; 0 for none")
     admin_comment: bool = _switch(False, "put each job's summary in Slurm's AdminComment")
 
+    hub: tuple[str, int] | None = _option(v.address, None, "HOST:PORT", "send records to this hub, and read through it")
+    hub_user: str | None = _option(v.text, None, "USER", "who runs the hub, if it is not root")
+    munge_socket: str | None = _option(v.path, None, "PATH", "munged's socket, if it is not in the usual place")
+    hub_dir: str | None = _option(v.path, None, "FOLDER", "where the hub keeps its database")
+    hub_staff: tuple[str, ...] = _option(v.words, (), "LIST", "groups that see all jobs, or GROUP:ACCOUNT")
+    hub_details_days: float = _option(v.number(0, 36500), 0.0, "DAYS", "forget older series and trees; 0 keeps all")
+    hub_max_age_days: float = _option(v.number(0, 36500), 0.0, "DAYS", "keep only monthly totals of older jobs")
+
     energy: str = _option(v.name, "auto", "SOURCE", "auto, none, rapl, ipmi, hwmon, pm_counters or a site's own")
     energy_idle_watts: float | None = _option(v.number(0, 65534, "W"), None, "WATTS", "idle power, billed to no step")
     energy_timeout: float = _option(v.seconds(0.05, 3600), 10.0, "SECONDS", "deadline for one reading of a sensor")

@@ -26,6 +26,14 @@ def find_user(name: str | int) -> User:
     return User(entry.pw_name, entry.pw_uid, entry.pw_gid, entry.pw_dir)
 
 
+def uid_of(user: str) -> int:
+    """A number need not be in the password database, as that of somebody who has left."""
+    try:
+        return int(user) if user.isascii() and user.isdigit() and len(user) < 11 else pwd.getpwnam(user).pw_uid
+    except (KeyError, ValueError):
+        raise InputError(f"there is no user {user!r}; give a login name or a uid") from None
+
+
 def user_name(uid: int) -> str | None:
     try:
         return pwd.getpwuid(uid).pw_name

@@ -37,7 +37,7 @@ def ran_under_slurm(job: Job) -> bool:
 
 def suggest(job: Job, cores: list[Segment], memory: MemoryAdvice) -> list[Suggestion]:
     slurm = ran_under_slurm(job)
-    count, count_reason = (0, INCOMPLETE) if job.gaps else (_cpus_per_task if slurm else _cpus_per_node)(job, cores)
+    count, count_reason = (0, INCOMPLETE) if job.gaps else (_cpus_per_task if slurm else cpus_per_node)(job, cores)
     early = {"COMPLETED": "", "RUNNING": " so far", "SUSPENDED": " so far"}.get(
         job.total.state, " before it ended early"
     )
@@ -89,7 +89,7 @@ def _subject(record: StepRecord, job: Job) -> str:
     return f"step {record.step}{where}" if record.step else f"its steps{where}, while any ran,"
 
 
-def _cpus_per_node(job: Job, cores: list[Segment]) -> tuple[int, str]:
+def cpus_per_node(job: Job, cores: list[Segment]) -> tuple[int, str]:
     return max(((_whole_cpus(used), reason) for _, used, reason in _cpu_needs(job, cores)), key=lambda found: found[0])
 
 

@@ -14,7 +14,8 @@ from jobacct.collector.core import record
 
 ROOT = Path(__file__).parents[2]
 # A folder may import only those before it.
-LAYERS = "cgroup bpf core host config trackers gpu energy profiles history step launch reports compare service cli"
+LAYERS = "cgroup bpf core host config trackers gpu energy profiles history step launch reports usage compare"
+LAYERS += " service hub cli"
 SOURCES = [path for top in ("cgroup", "bpf", "collector") for path in (ROOT / top).rglob("*.py")]
 
 

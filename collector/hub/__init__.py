@@ -1,0 +1,1 @@
+"""The hub: one process that keeps a cluster's records in DuckDB, and answers for them."""

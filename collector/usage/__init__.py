@@ -1,0 +1,1 @@
+"""Jobs as flat rows, and sums over many of them."""
