@@ -4,6 +4,7 @@ import argparse
 import json
 
 from jobacct.collector.config import add_options, load_settings
+from jobacct.collector.config.load import changed
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.text import printable
 from jobacct.collector.launch.doctor import check_host
@@ -22,11 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-E", "--endtime", metavar="TIME", help="and before this (default: now-5minutes)")
     add("-N", "--nodelist", metavar="NODES", help="on these nodes (default: all with a spool folder, or else this one)")
     add("--mend", action="store_true", help="as root, store Slurm's account of each job that has none here")
-    add_options(parser, "spool")
+    add_options(parser, "spool", "hub")
+    parser.add_argument("--no-hub", action="store_true", help="do not ask the hub that the configuration names")
 
 
 def main(args: argparse.Namespace) -> int:
-    settings = load_settings(vars(args))
+    settings = changed(load_settings(vars(args)), {"hub": None} if args.no_hub else {})
     if args.slurm:
         from jobacct.collector.cli.doctor_slurm import check_slurm
 

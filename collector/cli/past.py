@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from jobacct.collector.cli.stderr import warn
-from jobacct.collector.config import load_settings
+from jobacct.collector.config import Settings
+from jobacct.collector.config.load import changed, load_settings
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.text import printable
 from jobacct.collector.core.units import parse_job_step
@@ -22,7 +23,7 @@ from jobacct.collector.host.users import uid_of
 def open_history(args: argparse.Namespace, users: Iterable[str] | None, every_home: bool = False) -> Iterator[History]:
     """The history of these users, or all that the caller may see. If a part is away, it raises after the output."""
     uids = None if users is None else frozenset(map(_uid, users))
-    history = History(uids, load_settings({"spool": args.spool, "config": args.config}).spool, every_home)
+    history = History(uids, source_settings(args).spool, every_home)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     away: list[str] = []
@@ -55,7 +56,16 @@ def count(text: str) -> int:
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--spool", metavar="FOLDER", help="also read other nodes' steps from this shared folder")
-    parser.add_argument("--config", metavar="FILE", help="take the spool folder from this TOML file")
+    hub = parser.add_mutually_exclusive_group()
+    hub.add_argument("--hub", metavar="HOST:PORT", help="also read the cluster's jobs from this hub")
+    hub.add_argument("--no-hub", action="store_true", help="do not ask the hub that the configuration names")
+    parser.add_argument("--config", metavar="FILE", help="take the spool folder and the hub from this TOML file")
+
+
+def source_settings(args: argparse.Namespace) -> Settings:
+    """The settings, under the flags of `add_source_arguments`."""
+    settings = load_settings({"spool": args.spool, "hub": args.hub, "config": args.config})
+    return changed(settings, {"hub": None}) if args.no_hub else settings
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
