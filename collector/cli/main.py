@@ -25,8 +25,10 @@ COMMANDS = {
     "acct": ("acct", "list past steps, as sacct does"),
     "report": ("report", "explain a job's efficiency and suggest its next request"),
     "tree": ("tree", "show a job's processes and what each cost"),
+    "export": ("export", "write jobs and steps as Parquet files"),
     "merge": ("merge", "fold JSON or packed records into one"),
     "daemon": ("daemon", "account for every Slurm job on this node"),
+    "hub": ("hub", "keep the whole cluster's records, and answer for them"),
     "spank-plugin": ("spank_plugin", "build the plugin that tells the service of Slurm's steps"),
     "gather-plugin": ("gather_plugin", "build the plugins that put these figures in sacct and sstat"),
     "config": ("config", "print the settings in force and where each came from"),
@@ -34,7 +36,7 @@ COMMANDS = {
     "completion": ("completion", "print a shell completion script"),
 }
 # These first finish the steps whose collector was killed. Only the second kind kills what those left running.
-_READ_STEPS = ("stat", "acct", "report", "tree")
+_READ_STEPS = ("stat", "acct", "report", "tree", "export")
 _END_STEPS = ("run", "compare", "cancel", "daemon")
 
 vars(argparse)["_"] = str  # it would search for translations, at every launch, of messages that we print in English
