@@ -7,27 +7,23 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
 
+from jobacct.collector.cli.filters import add_filter_arguments, filter_of
 from jobacct.collector.cli.past import add_source_arguments, open_history
 from jobacct.collector.cli.table import add_table_arguments, print_table
 from jobacct.collector.core.ending import start_of
 from jobacct.collector.core.errors import InputError
-from jobacct.collector.core.hostlist import parse_counts, parse_nodes
 from jobacct.collector.core.identity import ids_of, job_label
-from jobacct.collector.core.labels import parse_tags
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.slurm.formats import FormatOptions
 from jobacct.collector.core.slurm.table import parse_format
 from jobacct.collector.core.text import spreadsheet_cell
 from jobacct.collector.core.units import parse_job_step
-from jobacct.collector.history.database import Selection
 from jobacct.collector.history.jobs import Job, ran_within
 from jobacct.collector.history.reader import History
 from jobacct.collector.reports import sacct
-from jobacct.collector.reports.sacct_filters import Filter, parse_states, split_lists
-from jobacct.collector.reports.sacct_times import parse_time
+from jobacct.collector.reports.sacct_filters import Filter, split_lists
 
 EXAMPLE = """
 jobacct acct --usage
@@ -40,32 +36,10 @@ _MOST_NAMED = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("which jobs (by default, those that ran since midnight)").add_argument
-    add(
-        "-j",
-        "--jobs",
-        "--job",
-        action="append",
-        metavar="JOB[.STEP],...",
-        help="these jobs, whenever they ran: 7, 7_2, 7+1",
-    )
-    add("-u", "--user", "--uid", action="append", metavar="USER,...", help="these users' jobs")
-    add("-S", "--starttime", "--start", metavar="TIME", help="jobs that ran after this: 2026-03-01T08:00, now-2days")
-    add("-E", "--endtime", "--end", metavar="TIME", help="jobs that ran before this")
-    add("-s", "--state", action="append", metavar="STATE,...", help="jobs in these states: COMPLETED or CD, OOM, ...")
-    add("--name", action="append", metavar="NAME,...", help="jobs with these names")
-    add("--tag", action="append", metavar="KEY=VALUE", help="jobs that have all these tags")
-    add("-A", "--accounts", "--account", action="append", metavar="NAME,...", help="Slurm's jobs in these accounts")
-    add("-r", "--partition", action="append", metavar="NAME,...", help="Slurm's jobs in these partitions")
-    add("-q", "--qos", action="append", metavar="NAME,...", help="Slurm's jobs with these qualities of service")
-    add("-M", "--clusters", "--cluster", action="append", metavar="NAME,...", help="Slurm's jobs of these clusters")
-    add("-N", "--nodelist", action="append", metavar="NODES", help="jobs that ran on any of these: n1,n[03-08]")
-    add("-i", "--nnodes", metavar="MIN[-MAX]", help="jobs with this many nodes")
-    add("-I", "--ncpus", metavar="MIN[-MAX]", help="jobs with this many CPUs")
+    add = add_filter_arguments(parser, "those that ran since midnight", "JOB[.STEP],...").add_argument
     add("-X", "--allocations", action="store_true", help="only each job's own row, without its steps")
     add("--per-node", action="store_true", help="a row for each node of a step")
     add("-T", "--truncate", action="store_true", help="cut Start, End, Elapsed and CPUTime to the window")
-    add("-a", "--allusers", action="store_true", help="as root, also look in the homes that autofs would have to mount")
     add("-D", "--duplicates", action="store_true", help="for sacct's sake: every run of an id is listed anyway")
     add("-L", "--allclusters", "--local", action="store_true", help="for sacct's sake: every cluster is listed anyway")
     for flag, name in _SCHEDULERS.items():
@@ -89,7 +63,8 @@ def main(args: argparse.Namespace) -> int:
         raise InputError("--json prints whole records; leave out --truncate, or use --csv")
     columns = os.environ.get("SACCT_FORMAT") or sacct.DEFAULT
     named = {parse_job_step(item) for item in split_lists(args.jobs) or ()}
-    wanted = _filter(args, frozenset(job for job, _ in named) or None)
+    jobs = frozenset(job for job, _ in named) or None
+    wanted = filter_of(args, jobs, None if jobs or args.endtime else "today")
     with open_history(args, split_lists(args.user), args.allusers) as history:
         rows = _rows(history, args, wanted, named)
         if args.json and not args.helpformat:
@@ -106,34 +81,6 @@ def main(args: argparse.Namespace) -> int:
         else:
             print_table(args, lines, sacct.FIELDS, columns)
     return 0
-
-
-def _filter(args: argparse.Namespace, jobs: frozenset[str] | None) -> Filter:
-    now = datetime.now()
-    start = args.starttime or (None if jobs or args.endtime else "today")
-    since, until = (None if text is None else parse_time(text, now) for text in (start, args.endtime))
-    if since is not None and until is not None and since > until:
-        raise InputError("--starttime is after --endtime; swap them")
-    states = split_lists(args.state)
-    clusters = split_lists(args.clusters)
-    return Filter(
-        Selection(jobs, since, until).with_members(),
-        None if states is None else parse_states(states),
-        split_lists(args.name),
-        None if args.nodelist is None else set(parse_nodes(",".join(args.nodelist))),
-        None if args.nnodes is None else parse_counts(args.nnodes),
-        None if args.ncpus is None else parse_counts(args.ncpus),
-        _lowered(split_lists(args.accounts)),
-        split_lists(args.partition),
-        _lowered(split_lists(args.qos)),
-        None if clusters and {"all", "-1"} & {*clusters} else _lowered(clusters),
-        None if args.tag is None else parse_tags(args.tag),
-    )
-
-
-def _lowered(names: list[str] | None) -> list[str] | None:
-    """Slurm takes such a name in either case, and mostly keeps it in lower case."""
-    return names and list({*names, *map(str.lower, names)})
 
 
 def _rows(

@@ -26,6 +26,7 @@ COMMANDS = {
     "report": ("report", "explain a job's efficiency and suggest its next request"),
     "tree": ("tree", "show a job's processes and what each cost"),
     "export": ("export", "write jobs and steps as Parquet files"),
+    "usage": ("usage", "sum use and waste over many jobs, and suggest requests"),
     "merge": ("merge", "fold JSON or packed records into one"),
     "daemon": ("daemon", "account for every Slurm job on this node"),
     "hub": ("hub", "keep the whole cluster's records, and answer for them"),
@@ -36,7 +37,7 @@ COMMANDS = {
     "completion": ("completion", "print a shell completion script"),
 }
 # These first finish the steps whose collector was killed. Only the second kind kills what those left running.
-_READ_STEPS = ("stat", "acct", "report", "tree", "export")
+_READ_STEPS = ("stat", "acct", "report", "tree", "usage", "export")
 _END_STEPS = ("run", "compare", "cancel", "daemon")
 
 vars(argparse)["_"] = str  # it would search for translations, at every launch, of messages that we print in English

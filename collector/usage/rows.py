@@ -136,8 +136,8 @@ def _run(job: Job, line: sacct.AcctRow) -> FlatRow:
         "request_cpus": line.request.cpus,
         "request_mem_bytes": line.request.mem_bytes,
         "request_gpus": line.request.gpus,
-        "start_unix_s": start_of(line),
-        "end_unix_s": end_of(line),
+        "start_unix_s": line.start_unix_s or end_of(line),  # a job that never started has not run since 1970
+        "end_unix_s": max(start_of(line), end_of(line)),  # the clock may have been set back
         "elapsed_s": line.elapsed_s,
         "gpu_busy_s": gpu_sum(line.gpus, "busy_s"),
         "gpu_peak_bytes": gpu_peak_bytes(line.gpus),

@@ -1,0 +1,13 @@
+"""The request `usage`: a question of usage/question.py, answered within the caller's scope."""
+
+from jobacct.collector.hub.store import HubStore
+from jobacct.collector.usage.answer import Answer, answer
+from jobacct.collector.usage.dialects import duckdb_engine
+from jobacct.collector.usage.question import Question
+from jobacct.collector.usage.scope import Scope
+
+
+def usage(store: HubStore, scope: Scope, request: object) -> Answer:
+    question = Question.from_json(request)
+    with store.reading() as sql:  # one moment, so that the parts agree
+        return answer(duckdb_engine(sql), question, scope)
