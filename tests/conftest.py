@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.guest import in_guest, require_guest, under_systemd
+from tests.support.hub import hub, munge_socket  # noqa: F401
 from tests.support.slurm_cluster import slurm  # noqa: F401
 
 IN_GUEST = in_guest()

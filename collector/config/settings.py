@@ -85,6 +85,7 @@ class Settings:
     hub: tuple[str, int] | None = _option(v.address, None, "HOST:PORT", "send records to this hub, and read through it")
     hub_user: str | None = _option(v.text, None, "USER", "who runs the hub, if it is not root")
     munge_socket: str | None = _option(v.path, None, "PATH", "munged's socket, if it is not in the usual place")
+    hub_listen: tuple[str, int] | None = _option(v.address, None, "HOST:PORT", "where the hub listens, if not at hub")
     hub_dir: str | None = _option(v.path, None, "FOLDER", "where the hub keeps its database")
     hub_staff: tuple[str, ...] = _option(v.words, (), "LIST", "groups that see all jobs, or GROUP:ACCOUNT")
     hub_details_days: float = _option(v.number(0, 36500), 0.0, "DAYS", "forget older series and trees; 0 keeps all")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple, TypeVar
 
+from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.figures import Figures, fill, sources_of
 from jobacct.collector.core.record import LIVE_STATES, Cpu, Exit, State, StepRecord, Usage
 
@@ -17,6 +18,7 @@ CRASHES = {
     getattr(signal, f"SIG{name}")
     for name in ["SEGV", "BUS", "ILL", "FPE", "ABRT", "SYS", "TRAP", "PIPE", "XCPU", "XFSZ"]
 }
+LATEST_TIME = 250e9  # the year 9892; dates end with 9999
 _SLACK_S = 0.01  # a process is still charged for a moment after it has been reaped
 _SAME_PEAK = 1.01  # a peak that rose by less is still the one that the checkpoint describes
 _OVERRUN = "processes outlived the step: the cgroup's counters are from its end, but other figures may include them"
@@ -134,6 +136,16 @@ def wall_s(record: StepRecord) -> float:
 def end_of(record: StepRecord) -> float:
     """When the step ended, or was last seen."""
     return record.end_unix_s or start_of(record) + wall_s(record)
+
+
+def check_times(record: StepRecord) -> None:
+    """Raises InputError unless each can be shown as a date."""
+    times: list[float | None] = [start_of(record), end_of(record)]
+    if allocation := record.allocation:
+        times += allocation.submit_unix_s, allocation.eligible_unix_s
+        times += (time for step in allocation.steps for time in (step.start_unix_s, step.end_unix_s))
+    if not all(0 <= (time or 0) < LATEST_TIME for time in times):
+        raise InputError("its times are out of range")
 
 
 def is_provisional(record: StepRecord) -> bool:

@@ -1,0 +1,1 @@
+from tests.support.hub import store  # noqa: F401
