@@ -1,20 +1,17 @@
 """`jobacct daemon`: the node service."""
 
 import argparse
-import contextlib
-import logging
 import os
 import re
-import socket
 from importlib import resources
 from typing import TYPE_CHECKING
 
 from jobacct.cgroup.group import CgroupError
 from jobacct.cgroup.hierarchy import find_hierarchy
+from jobacct.collector.cli.serving import announce, start_log
 from jobacct.collector.config import Settings, add_options, load_settings
 from jobacct.collector.config.settings import METRICS
 from jobacct.collector.core.errors import InputError, UnavailableError
-from jobacct.collector.core.text import printable
 
 if TYPE_CHECKING:
     from jobacct.collector.service.daemon import Service
@@ -29,6 +26,7 @@ _SETTINGS = (
     "slice",
     *METRICS,
     "spool",
+    "hub",
     "store_argv",
     "sacct_period",
     "admin_comment",
@@ -51,11 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser, *_SETTINGS)
 
 
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return f"jobacct: {printable(record.getMessage())}"
-
-
 def _slice_folder(settings: Settings) -> str:
     name, origin = settings.slice, settings.origins.get("slice", "--slice")
     try:
@@ -68,12 +61,6 @@ def _slice_folder(settings: Settings) -> str:
     if not folder or not (may_come or os.path.isdir(folder)):
         raise InputError(f"{origin}: {name!r} is not a cgroup below {hierarchy.mount_point}")
     return folder
-
-
-def _tell_systemd() -> None:
-    if address := os.environ.pop("NOTIFY_SOCKET", None):
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-            systemd.sendto(b"READY=1", re.sub("^@", "\0", address))
 
 
 def _serve_metrics(address: tuple[str, int], settings: Settings, service: "Service") -> str:
@@ -100,8 +87,8 @@ def main(args: argparse.Namespace) -> int:
     settings = load_settings(vars(args))
     if args.node is not None and not re.fullmatch(r"[\w.-]{1,64}", args.node, re.ASCII):
         raise InputError(f"--node: {args.node!r} is not a node's name; give the NodeName of slurm.conf")
-    if not settings.history and (settings.spool or settings.admin_comment):
-        raise InputError("--spool and --admin-comment take their records from the history; drop --no-history")
+    if not settings.history and (settings.spool or settings.hub or settings.admin_comment):
+        raise InputError("--spool, --hub and --admin-comment take their records from the history; drop --no-history")
     if settings.admin_comment and not settings.sacct_period:
         raise InputError("--admin-comment learns of a job's end from sacct; give --sacct-period a number above 0")
     if os.geteuid() != 0:
@@ -111,16 +98,10 @@ def main(args: argparse.Namespace) -> int:
     from jobacct.collector.service.slurm_step import check_tracker
 
     check_tracker(settings)
-    (handler := logging.StreamHandler()).setFormatter(_Formatter())
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    start_log()
     service, news = Service(settings, folder, args.node), f"watching {folder}"
     news += "" if os.path.isdir(folder) else ", which does not exist yet"
     if settings.metrics:
         news += f"; {_serve_metrics(settings.metrics, settings, service)}"
-
-    def ready() -> None:
-        logging.info("%s", news)
-        _tell_systemd()
-
-    service.run(ready)
+    service.run(lambda: announce(news))
     return 0

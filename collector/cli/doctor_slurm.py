@@ -23,7 +23,7 @@ from jobacct.collector.reports.sacct_times import parse_time
 from jobacct.collector.service.audit import Audited, audit
 from jobacct.collector.service.sacct_client import Sacct
 
-_SPOOL_PATIENCE_S = 600
+_SENDING_S = 600
 
 
 def check_slurm(args: argparse.Namespace, settings: Settings) -> int:
@@ -34,10 +34,10 @@ def check_slurm(args: argparse.Namespace, settings: Settings) -> int:
     if args.mend and os.geteuid():
         raise UnavailableError("--mend writes in the history that root keeps", "use sudo")
     sacct, policy = Sacct(settings), policy_of(settings)
-    sender = Sender(policy, warn) if args.mend and policy.spool else None
+    sender = Sender(policy, warn) if args.mend and policy.sends else None
     checked, mended, lacking = 0, 0, list[dict[str, object]]()
     with open_history(args, None if os.geteuid() == 0 else [str(os.geteuid())]) as history:
-        nodelist = args.nodelist or (None if settings.spool else _own_names(history, since, until))
+        nodelist = args.nodelist or (None if settings.spool or settings.hub else _own_names(history, since, until))
         if is_guess := nodelist == "":
             nodelist = os.uname().nodename.partition(".")[0]
         nodes = set(parse_nodes(nodelist)) if nodelist else None
@@ -53,7 +53,7 @@ def check_slurm(args: argparse.Namespace, settings: Settings) -> int:
             cause = f"no record has Slurm's name for this node, and sacct has no job on {nodelist} in this time"
             raise InputError(cause, "give the name with -N")
         if sender:
-            sender.send(_SPOOL_PATIENCE_S)
+            sender.send(_SENDING_S)
         if args.json:
             print(json.dumps(lacking, indent=2))
         else:
@@ -66,7 +66,7 @@ def check_slurm(args: argparse.Namespace, settings: Settings) -> int:
 
 
 def _own_names(history: History, since: float, until: float) -> str:
-    """Without a spool folder the history is this node's. Slurm's name for it need not be the host's."""
+    """Without a spool folder or a hub the history is this node's. Slurm's name for it need not be the host's."""
     for selection in (Selection(None, since, until), Selection()):  # the service may have been down all that time
         parts = (part for job in history.jobs(selection) for part in job.parts)
         if names := {part.record.node for part in parts if not part.place.keeper and is_slurms(part.record)}:

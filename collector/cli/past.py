@@ -14,6 +14,7 @@ from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.text import printable
 from jobacct.collector.core.units import parse_job_step
 from jobacct.collector.history.database import Selection
+from jobacct.collector.history.hub_address import HubAddress
 from jobacct.collector.history.jobs import Job
 from jobacct.collector.history.reader import History, NoSuchJobError
 from jobacct.collector.host.users import uid_of
@@ -22,8 +23,9 @@ from jobacct.collector.host.users import uid_of
 @contextlib.contextmanager
 def open_history(args: argparse.Namespace, users: Iterable[str] | None, every_home: bool = False) -> Iterator[History]:
     """The history of these users, or all that the caller may see. If a part is away, it raises after the output."""
-    uids = None if users is None else frozenset(map(_uid, users))
-    history = History(uids, source_settings(args).spool, every_home)
+    settings = source_settings(args)
+    uids = None if users is None else frozenset(_uid(user, settings) for user in users)
+    history = History(uids, settings.spool, every_home, HubAddress.of(settings))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     away: list[str] = []
@@ -36,14 +38,16 @@ def open_history(args: argparse.Namespace, users: Iterable[str] | None, every_ho
         sys.stdout.flush()
         away = [problem.text for problem in history.problems if problem.passing][:1]
     finally:
+        history.close()
         warn(*(problem.text for problem in history.problems if problem.text not in away))
     if away:
         raise UnavailableError(*away)
 
 
-def _uid(user: str) -> int:
+def _uid(user: str, settings: Settings) -> int:
+    """A hub decides for itself whom the caller may see."""
     uid = uid_of(user)
-    if os.geteuid() not in (0, uid):
+    if os.geteuid() not in (0, uid) and not settings.hub:
         raise InputError(f"only root can see the jobs of another user; leave out {user!r}")
     return uid
 
@@ -82,9 +86,11 @@ def open_job(args: argparse.Namespace) -> Iterator[tuple[History, Job]]:
     job_id, step = parse_job_step(args.job)
     with open_history(args, args.user or ([str(os.geteuid())] if job_id == "last" else None)) as history:
         if job_id == "last" and not any(history.jobs(Selection(frozenset([job_id])))):
-            yield history, history.last_job(step, args.earlier)
+            job = history.last_job(step, args.earlier)
         else:
-            yield history, history.job(job_id, step, args.earlier)
+            job = history.job(job_id, step, args.earlier)
+        history.expect_details(job.parts)
+        yield history, job
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -5,11 +5,12 @@ it, and a home folder may be on NFS.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import sqlite3
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Iterator
 from typing import Any, NamedTuple, Self
 
 from jobacct.collector.core.ending import end_of, start_of, supersedes
@@ -17,6 +18,7 @@ from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.identity import family_of
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.journal import DAY_S, Policy, job_of, to_json
+from jobacct.collector.history.outbox import Unsent
 
 # MIGRATIONS[n] takes a database from version n (PRAGMA user_version) to n + 1. Append; never edit. Readers without
 # the right to write cannot migrate, so a migration must leave the queries below working on older versions.
@@ -206,23 +208,26 @@ class Database:
             "INSERT OR REPLACE INTO parts SELECT id, ?, ? FROM steps WHERE name = ?", (number, data, name)
         )
 
-    def prune(self, policy: Policy) -> float | None:
-        """Drop the oldest steps, but never the latest to end. If some went for want of room, when the last ended."""
+    def prune(self, policy: Policy, unsent: Unsent) -> float | None:
+        """Drop the oldest steps, but not the `unsent`. If some went for want of room, when the last of them ended."""
         if policy.max_age_days:
-            self._sql.execute("DELETE FROM steps WHERE end_unix_s < ?", (time.time() - policy.max_age_days * DAY_S,))
+            oldest = time.time() - policy.max_age_days * DAY_S
+            rows = self._sql.execute("SELECT name FROM steps WHERE end_unix_s < ?", (oldest,)).fetchall()
+            self._sql.executemany("DELETE FROM steps WHERE name = ?", (row for row in rows if row[0] not in unsent))
         dropped_until = None
-        while 0 < policy.max_bytes < self._used_bytes() and (row := self._next_to_drop()):
-            dropped_until = max(row[1], dropped_until or 0)
-            self._sql.execute("DELETE FROM steps WHERE id = ?", (row[0],))
+        with contextlib.closing(self._next_to_drop(unsent)) as steps:
+            while 0 < policy.max_bytes < self._used_bytes() and (row := next(steps, None)):
+                dropped_until = max(row[1], dropped_until or 0)
+                self._sql.execute("DELETE FROM steps WHERE name = ?", (row[0],))
+                unsent.give_up(row[0])
         return dropped_until
 
-    def _next_to_drop(self) -> tuple[int, float] | None:
-        """A user's own runs go first, or a flood of them would push Slurm's steps out."""
-        oldest = "SELECT id, end_unix_s FROM steps {} ORDER BY end_unix_s, id LIMIT 2"
+    def _next_to_drop(self, unsent: Unsent) -> Generator[tuple[str, float], None, None]:
+        """Never the latest to end. A user's own runs go first, sent or not, or a flood would push Slurm's steps out."""
+        oldest = "SELECT name, end_unix_s FROM steps {} ORDER BY end_unix_s, id"
         for among in (f"WHERE {_UNVERIFIED}", ""):
-            if len(rows := self._sql.execute(oldest.format(among)).fetchall()) == 2:
-                return rows[0][0], rows[0][1]
-        return None
+            with contextlib.closing(self._sql.execute(oldest.format(among))) as rows:
+                yield from (row for row, _ in itertools.pairwise(rows) if among or row[0] not in unsent)
 
     def _used_bytes(self) -> int:
         pages = self._number("PRAGMA page_count") - self._number("PRAGMA freelist_count")
@@ -249,6 +254,9 @@ class Database:
         """The name and JSON of these jobs' steps. All are fetched at once, so that a slow consumer holds no lock."""
         query = "SELECT name, record FROM steps WHERE job IN (SELECT value FROM json_each(?))"
         return self._sql.execute(query, (json.dumps(list(jobs)),)).fetchall()
+
+    def names(self) -> list[str]:
+        return [name for (name,) in self._sql.execute("SELECT name FROM steps")]
 
     def find(self, name: str) -> Version | None:
         """Raises InputError if the record is damaged."""

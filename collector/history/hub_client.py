@@ -3,39 +3,29 @@
 import contextlib
 import http.client
 import json
+import os
+import random
 import ssl
 import time
 from collections.abc import Iterator, Sequence
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any
 
-from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.text import clipped
 from jobacct.collector.history import hub_protocol as protocol
+from jobacct.collector.history.hub_address import HubAddress
 from jobacct.collector.history.hub_protocol import Parcel
 from jobacct.collector.history.journal import to_json
 from jobacct.collector.host import munge
 from jobacct.collector.host.users import uid_of
 
+__all__ = ["HubAddress", "HubClient"]
+
 _CONNECT_S = 10
 _PATIENCE_S = 330  # a little over the hub's limit for a query
 _IDLE_S = 20  # the hub closes a connection after 30
-_BUSY_PAUSE_S = 0.25
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 5.0  # while it is busy
 _LARGEST_NOTICE = 64 << 10
-
-
-class HubAddress(NamedTuple):
-    host: str
-    port: int
-    user: str | None = None  # who runs it, if not root
-    munge_socket: str | None = None
-
-    @classmethod
-    def of(cls, settings: Settings) -> Self | None:
-        return cls(*settings.hub, settings.hub_user, settings.munge_socket) if settings.hub else None
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 class HubClient:
@@ -62,12 +52,13 @@ class HubClient:
     @contextlib.contextmanager
     def answer(self, name: str, body: bytes | IO[bytes]) -> Iterator[http.client.HTTPResponse]:
         """The response, to be read to its end. A hub that is busy is waited for."""
-        deadline = time.monotonic() + (self._patience_s or _PATIENCE_S)
+        deadline, pause_s = time.monotonic() + (self._patience_s or _PATIENCE_S), _FIRST_PAUSE_S
         try:
             with self._reaching():
                 while (response := self._post(name, body)).status == 429 and time.monotonic() < deadline:
                     response.read()
-                    time.sleep(_BUSY_PAUSE_S)
+                    time.sleep(pause_s * random.uniform(0.5, 1))
+                    pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
                 self._check(response)
             with self._reaching(ConnectionError, TimeoutError, ssl.SSLError):  # the caller's disk is not the hub's
                 yield response
@@ -89,13 +80,20 @@ class HubClient:
             raise UnavailableError(f"the hub at {self.address} does not answer ({cause})", fix) from error
 
     def _post(self, name: str, body: bytes | IO[bytes]) -> http.client.HTTPResponse:
-        if not (self._connection and self._connection.sock) or time.monotonic() - self._used > _IDLE_S:
-            self._connect()
+        """The hub may have closed a connection that we kept. Every request can be repeated."""
+        if self._connection and self._connection.sock and time.monotonic() - self._used < _IDLE_S:
+            with contextlib.suppress(ConnectionError, ssl.SSLError):
+                return self._request(name, body)
+        self._connect()
+        return self._request(name, body)
+
+    def _request(self, name: str, body: bytes | IO[bytes]) -> http.client.HTTPResponse:
         assert self._connection
-        if not isinstance(body, bytes):
-            body.seek(0)
         credential = munge.encode(self._proof, self.address.munge_socket)
         headers = {"Authorization": f"{protocol.SCHEME} {credential}"}
+        if not isinstance(body, bytes):
+            headers["Content-Length"] = str(body.seek(0, os.SEEK_END))
+            body.seek(0)
         self._connection.request("POST", protocol.PREFIX + name, body, headers)
         response = self._connection.getresponse()
         self._used = time.monotonic()

@@ -16,8 +16,8 @@ import stat
 import struct
 import time
 import zlib
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypedDict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError
@@ -25,6 +25,11 @@ from jobacct.collector.core.identity import ALLOCATION
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.core.units import check_id
 from jobacct.collector.host import procfs
+
+if TYPE_CHECKING:
+    from jobacct.collector.history.hub_address import HubAddress
+else:
+    HubAddress = tuple
 
 OPEN, DONE, TREE, DRAFT = ".open", ".done", ".tree", ".draft"
 # In place of DONE for an allocation in the spool folder, so that a reader that would take it for a step passes it over.
@@ -37,7 +42,7 @@ _LARGEST = 256 << 20
 _RESERVE = 16 << 10
 _COMPACT_AT = 1 << 20
 
-# In the mode of a spool file: the step is a user's own run, and a flood of those must not push Slurm's out.
+# In the mode of a step's file: the step is a user's own run, and a flood of those must not push Slurm's out.
 GOES_FIRST = stat.S_ISVTX
 
 
@@ -47,10 +52,26 @@ class Policy(NamedTuple):
     max_age_days: float = 0
     max_bytes: int = 0
     spool: str | None = None
+    hub: HubAddress | None = None
+
+    @property
+    def sends(self) -> bool:
+        return bool(self.spool or self.hub)
 
 
 def policy_of(settings: Settings) -> Policy:
-    return Policy(settings.history_max_age_days, settings.history_max_bytes, settings.spool)
+    """The hub takes records only from root."""
+    hub = (*settings.hub, settings.hub_user, settings.munge_socket) if settings.hub and not os.geteuid() else None
+    return policy_from((settings.history_max_age_days, settings.history_max_bytes, settings.spool, hub))
+
+
+def policy_from(written: Sequence[Any]) -> Policy:
+    """From its JSON list, which an earlier release ends sooner."""
+    if not (policy := Policy(*written)).hub:
+        return policy
+    from jobacct.collector.history.hub_address import HubAddress
+
+    return policy._replace(hub=HubAddress(*policy.hub))
 
 
 class Entry(TypedDict):
@@ -124,14 +145,19 @@ def pack(value: object) -> bytes:
     return zlib.compress(to_json(value), 1)
 
 
+def inflate(data: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    with contextlib.suppress(zlib.error, TypeError):
+        text = inflater.decompress(data, _LARGEST)
+        if inflater.eof:
+            return text
+    raise InputError("stored data is damaged")
+
+
 def unpack(data: bytes) -> Any:
     try:
-        inflater = zlib.decompressobj()
-        text = inflater.decompress(data, _LARGEST)
-        if not inflater.eof:
-            raise ValueError("cut short")
-        return json.loads(text)
-    except (zlib.error, ValueError, TypeError, RecursionError) as error:
+        return json.loads(inflate(data))
+    except (ValueError, RecursionError) as error:
         raise InputError("stored data is damaged") from error
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jobacct.collector.history import journal
 from jobacct.collector.history.journal import DAY_S, Policy
+from jobacct.collector.history.outbox import Unsent
 
 PREFIX = "notice-"
 
@@ -48,8 +49,8 @@ def dropped(path: str, policy: Policy, until_unix_s: float) -> Notice:
     return Notice(f"{text}; raise history_max_bytes to keep more", until_unix_s, expires)
 
 
-def prune_files(folder: int, path: str, policy: Policy, mode: int) -> str | None:
-    """Hold a folder's finished steps to the policy, but keep the latest. Returns what there is to tell."""
+def prune_files(folder: int, path: str, policy: Policy, mode: int, unsent: Unsent | None = None) -> str | None:
+    """Hold a folder's finished steps to the policy, as `Database.prune` does. Returns what there is to tell."""
     with os.scandir(folder) as entries:
         files = {entry.name: entry.stat(follow_symlinks=False) for entry in entries}
     now, used = time.time(), 0
@@ -59,7 +60,12 @@ def prune_files(folder: int, path: str, policy: Policy, mode: int) -> str | None
     for name in sorted(finished, key=lambda name: (files[name].st_mode & journal.GOES_FIRST, -files[name].st_mtime_ns)):
         its_files = [one for one in (name, name.removesuffix(journal.DONE) + journal.TREE) if one in files]
         too_old = 0 < policy.max_age_days * DAY_S < now - files[name].st_mtime
-        if too_old or 0 < policy.max_bytes < used:
+        too_large, step = 0 < policy.max_bytes < used, journal.name_of(name.rpartition(".")[0])
+        if unsent and too_large and files[name].st_mode & journal.GOES_FIRST:
+            unsent.give_up(step)
+        elif unsent and (too_old or too_large) and step in unsent:
+            too_old = too_large = False
+        if too_old or too_large:
             doomed += its_files
             young_until = young_until or (0 if too_old else files[name].st_mtime)
         used += sum(files[one].st_size for one in its_files)

@@ -1,31 +1,25 @@
-"""Reading the history: every store that the caller may see, as a stream of jobs."""
+"""Reading the history: every source that the caller may see, as a stream of jobs."""
 
 import heapq
 import itertools
 import math
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from jobacct.collector.core.ending import end_of, start_of
+from jobacct.collector.core.ending import check_times, start_of
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.identity import ids_of, job_label
-from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.database import Selection, parse_record
 from jobacct.collector.history.details import Details
 from jobacct.collector.history.grouping import each_once, group_jobs
+from jobacct.collector.history.hub_address import HubAddress
 from jobacct.collector.history.jobs import Job, Stored, ran_within
 from jobacct.collector.history.journal import job_of
-from jobacct.collector.history.places import places_to_read, shared_places_to_read
+from jobacct.collector.history.source import Found, Source, Stores, UsersJob
 from jobacct.collector.history.store import Problem
-from jobacct.collector.history.view import View
 
 _BATCH_STEPS = 256
-_LATEST_TIME = 250e9  # the year 9892; dates end with 9999
 _UNTRUSTED_NOTE = "This record comes from the user's own store, which the user can edit."
-
-_Key = tuple[int, str]  # a user's job id
-_Row = tuple[View, str, str]  # a step's name and JSON
 
 
 class NoSuchJobError(InputError):
@@ -35,67 +29,86 @@ class NoSuchJobError(InputError):
 class History:
     """What cannot be read is left out, and named in `problems`. As root this forks, so call it without threads."""
 
-    def __init__(self, uids: frozenset[int] | None = None, spool: str | None = None, every_home: bool = False) -> None:
+    def __init__(
+        self,
+        uids: frozenset[int] | None = None,
+        spool: str | None = None,
+        every_home: bool = False,
+        hub: HubAddress | None = None,
+    ) -> None:
         self.problems: list[Problem] = []
-        places = places_to_read(uids, every_home)
-        try:
-            places += shared_places_to_read(spool, uids) if spool else []
-        except OSError as error:
-            text = f"cannot read the spool folder {spool}: {error.strerror}, so other nodes' steps are missing"
-            self.problems.append(Problem(text, passing=True))
-        self._views = {place: View(place, self.problems) for place in places}
+        self._sources: list[Source] = [Stores(uids, spool, every_home, self.problems)]
+        if hub:
+            from jobacct.collector.history.hub_source import HubSource
+
+            self._sources.append(HubSource(hub, uids, self.problems))
+
+    def close(self) -> None:
+        for source in self._sources:
+            source.close()
 
     def warn(self, text: str) -> None:
         self.problems.append(Problem(text))
 
     def jobs(self, selection: Selection) -> Iterator[Job]:
         """The jobs that `selection` touches, each with all of its steps, in order of their start."""
-        views, candidates = defaultdict(list), dict[_Key, tuple[float, int]]()
-        for view in self._views.values():
-            views[view.place.uid].append(view)
-            for job_id, start, count in view.jobs(selection):
-                first, others = candidates.get((view.place.uid, job_id), (start, 0))
-                candidates[view.place.uid, job_id] = min(start, first), count + others
-        for uid, job_ids in _by_user(candidates).items():
-            for view in views[uid]:
-                view.expect(job_ids)
+        candidates = self._candidates(selection)
+        for source in self._sources:
+            source.expect_rows(candidates)
         since = selection.since or 0
         if selection.jobs and selection.jobs <= {job for _, job in candidates}:
             since = min(start for start, _ in candidates.values())
-        for view in self._views.values():
-            view.tell_losses(since)
+        for source in self._sources:
+            source.tell_losses(since)
         waiting: list[tuple[float, int, str, int, Job]] = []  # a reused id's later runs are read with its first
         order = itertools.count()
         for batch, next_start in _batches(candidates):
-            for rows in _rows(batch, views):
+            for rows in self._rows(batch):
                 for job in self._jobs_of(rows, selection):
                     label = job_label(job.identity)  # Slurm's times are whole seconds, so members often tie
                     heapq.heappush(waiting, (start_of(job.stored[0].record), len(label), label, next(order), job))
             while waiting and waiting[0][0] < next_start:
                 yield heapq.heappop(waiting)[-1]
 
-    def _jobs_of(self, rows: list[_Row], selection: Selection) -> list[Job]:
-        if not selection.has_words([text for _, _, text in rows]):
+    def _candidates(self, selection: Selection) -> dict[UsersJob, tuple[float, int]]:
+        """The first start and the rough number of records of each job that may be selected."""
+        candidates: dict[UsersJob, tuple[float, int]] = {}
+        for source in self._sources:
+            for uid, job_id, start, count in source.jobs(selection):
+                first, others = candidates.get((uid, job_id), (start, 0))
+                candidates[uid, job_id] = min(start, first), count + others
+        return candidates
+
+    def _rows(self, batch: list[UsersJob]) -> Iterable[list[Found]]:
+        """For each of the batch, its rows in all sources."""
+        rows = {key: list[Found]() for key in batch}
+        for source in self._sources:
+            for row in source.rows(batch):
+                rows.get((row.place.uid, job_of(row.name)), []).append(row)
+        return rows.values()
+
+    def _jobs_of(self, rows: list[Found], selection: Selection) -> list[Job]:
+        if not selection.has_words([row.text for row in rows]):
             return []
-        jobs = group_jobs(each_once(filter(None, itertools.starmap(self._stored, rows))))
+        jobs = group_jobs(each_once(filter(None, map(self._stored, rows))))
         if selection.jobs is not None:
             jobs = [job for job in jobs if selection.jobs & (ids_of(job.identity) if selection.families else {job.id})]
         return [job for job in jobs if ran_within([part.record for part in job.stored], selection)]
 
-    def _stored(self, view: View, name: str, text: str) -> Stored | None:
+    def _stored(self, row: Found) -> Stored | None:
+        place, name, text, editor = row
         try:
             record = parse_record(text)
             if not name.startswith(f"{record.job}.{record.step}."):
                 raise InputError("it is filed under another job's id")
-            if not all(0 <= (time or 0) < _LATEST_TIME for time in _times_in(record)):
-                raise InputError("its times are out of range")
+            check_times(record)
         except InputError as error:
-            self.warn(f"a record in {view.place.folder} was left out: {error}")
+            self.warn(f"a record in {place.folder} was left out: {error}")
             return None
-        if view.foreign:
-            record.uid, record.user = view.place.uid, view.user
+        if editor:
+            record.uid, record.user = place.uid, editor
             record.quality.notes.append(_UNTRUSTED_NOTE)
-        return Stored(record, view.place, name)
+        return Stored(record, place, name)
 
     def job(self, job_id: str, step: str | None = None, earlier: int = 0) -> Job:
         """The latest run of a job id, or the one `earlier` runs before it; with `step`, that step of it alone."""
@@ -125,7 +138,7 @@ class History:
 
     def last_job(self, step: str | None = None, earlier: int = 0) -> Job:
         """The job that started last, or the one `earlier` before it; with `step`, that step of it alone."""
-        firsts = sorted(start for view in self._views.values() for _, start, _ in view.jobs(Selection()))
+        firsts = sorted(start for start, _ in self._candidates(Selection()).values())
         reach = earlier + 1
         while True:  # the index has only each id's first start, which tells how far back to read
             since = firsts[-reach] if reach < len(firsts) else None
@@ -142,9 +155,14 @@ class History:
             raise NoSuchJobError(f"job {job_label(run.identity)} has no step {step} on record")
         return run if step is None else run.only(step)
 
+    def expect_details(self, parts: Sequence[Stored]) -> None:
+        """Tell what `details` will be asked for, in order, so that a source can fetch many at once."""
+        for source in self._sources:
+            source.expect_details([part for part in parts if source.holds(part.place)])
+
     def details(self, part: Stored) -> Details:
-        plain = self._views[part.place].details(part.name)
         try:
+            plain = next(source for source in self._sources if source.holds(part.place)).details(part)
             return Details.from_plain(plain) if plain else Details()
         except InputError as error:
             self.warn(f"the series and tree of step {part.name} were left out: {error}")
@@ -156,17 +174,9 @@ def _begun(job: Job) -> float:
     return (min if job.scheduled else max)(start_of(part.record) for part in job.parts)
 
 
-def _times_in(record: StepRecord) -> list[float | None]:
-    times: list[float | None] = [start_of(record), end_of(record)]
-    if allocation := record.allocation:
-        times += allocation.submit_unix_s, allocation.eligible_unix_s
-        times += (time for step in allocation.steps for time in (step.start_unix_s, step.end_unix_s))
-    return times
-
-
-def _batches(candidates: dict[_Key, tuple[float, int]]) -> Iterator[tuple[list[_Key], float]]:
+def _batches(candidates: dict[UsersJob, tuple[float, int]]) -> Iterator[tuple[list[UsersJob], float]]:
     """In order of their first start, each with the first start of the next."""
-    batch, steps = list[_Key](), 0
+    batch, steps = list[UsersJob](), 0
     for key in sorted(candidates, key=candidates.__getitem__):
         if steps >= _BATCH_STEPS:
             yield batch, candidates[key][0]
@@ -174,20 +184,3 @@ def _batches(candidates: dict[_Key, tuple[float, int]]) -> Iterator[tuple[list[_
         batch.append(key)
         steps += candidates[key][1]
     yield batch, math.inf
-
-
-def _by_user(keys: Iterable[_Key]) -> dict[int, list[str]]:
-    job_ids = defaultdict(list)
-    for uid, job_id in keys:
-        job_ids[uid].append(job_id)
-    return job_ids
-
-
-def _rows(batch: list[_Key], views: dict[int, list[View]]) -> Iterable[list[_Row]]:
-    """For each of the batch, its rows in all of its user's stores."""
-    rows = {key: list[_Row]() for key in batch}
-    for uid, its_jobs in _by_user(batch).items():
-        for view in views[uid]:
-            for name, text in view.rows(its_jobs):
-                rows.get((uid, job_of(name)), []).append((view, name, text))
-    return rows.values()

@@ -18,6 +18,7 @@ from jobacct.collector.history.database import Database, Selection, Version, is_
 from jobacct.collector.history.database_file import DatabaseFile
 from jobacct.collector.history.journal import DONE, DRAFT, JOB, OPEN, TREE, Entry, Policy
 from jobacct.collector.history.notices import Notice, dropped, prune_files, read_notices
+from jobacct.collector.history.outbox import Outbox, Unsent
 from jobacct.collector.history.places import Place, has_acls
 from jobacct.collector.host import procfs
 from jobacct.collector.host.folders import is_dir_of
@@ -44,11 +45,13 @@ class Store:
         self.changes: list[str] = []  # those of them that we caused: a repair, or steps dropped
         self._is_keeper = place.keeper == os.geteuid()
         self._database = DatabaseFile(place, self._is_keeper, self._changed)
-        self._database_is_away = False
+        self._away: list[str] = []  # why a folder could not be read at the last look
+        self._database_away: str | None = None
         self._boot = procfs.boot_id()
         self._folders: list[str] = []
         self.notices: list[Notice] = []
         self._files: dict[str, list[str]] | None = None  # by job, as of the last look
+        self._stems: dict[str, set[str]] = {}  # by name, likewise
 
     def _warn(self, text: str, passing: bool = False) -> None:
         self.problems.append(Problem(text, passing))
@@ -60,7 +63,7 @@ class Store:
 
     def _find_folders(self) -> list[str]:
         """What another user can bring about, by taking a folder's name, must not count as passing."""
-        keeper, self._folders = self.place.keeper, []
+        keeper, self._folders, known = self.place.keeper, [], len(self.problems)
         for folder in dict.fromkeys((self.place.folder, self.place.spare)):
             try:
                 os.lstat(folder)
@@ -76,16 +79,18 @@ class Store:
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ENOTDIR):
                     self._warn(f"cannot read {folder}: {error.strerror}", passing=True)
+        self._away = [problem.text for problem in self.problems[known:] if problem.passing]
         return self._folders
 
     def _look(self) -> dict[str, list[str]]:
-        self._files, self.notices = defaultdict(list), []
+        self._files, self._stems, self.notices = defaultdict(list), {}, []
         for folder in self._find_folders():
             names = os.listdir(folder)
             self.notices += read_notices(folder, names)
             for name in names:
                 if name.endswith((OPEN, DONE, TREE, DRAFT, JOB)):
                     self._files[journal.job_of(name)].append(name)
+                    self._stems.setdefault(journal.name_of(stem := _stem(name)), set()).add(stem)
         return self._files
 
     # Reading. Files come first: one that has gone by the time we open it is in the database by then.
@@ -134,16 +139,32 @@ class Store:
 
     def find(self, name: str) -> Version | None:
         """The record of a step that stands, with its series, and the processes that any of its collectors saw."""
-        stems = {name}
+        self._files = None
+        return self.find_as_seen(name)[0]
+
+    def find_as_seen(self, name: str) -> tuple[Version | None, str | None]:
+        """As `find`, with one look at the folder for all calls. Also what, if anything, may hide a record for now."""
         if self.place.shared:  # it has one file a step, and may have a year of them
             self._find_folders()
-        else:
-            of_its_job = map(_stem, self._look().get(journal.job_of(name), ()))
-            stems = {stem for stem in of_its_job if journal.name_of(stem) == name}
+        elif self._files is None:
+            self._look()
+        known, stems = len(self.problems), {name} if self.place.shared else self._stems.get(name, ())
         versions = [version for stem in sorted(stems) for version in self._versions(stem, self._entries(stem))]
         versions += filter(None, [self._read(lambda database: database.find(name))])
         chunks = list(dict.fromkeys(chunk for version in versions for chunk in version.chunks))
-        return max(versions, key=lambda one: standing(one.record))._replace(chunks=chunks) if versions else None
+        best = max(versions, key=lambda one: standing(one.record))._replace(chunks=chunks) if versions else None
+        doubts = [*self._away, *(problem.text for problem in self.problems[known:] if problem.passing)]
+        return best, next(iter(doubts), self._database_away)
+
+    def names(self) -> list[str]:
+        """Of all its steps, with those of a job together."""
+        self._look()
+        return sorted({*self._stems, *(self._read(Database.names) or ())})
+
+    def ended_names(self) -> set[str]:
+        """Of the steps that have a final record, which is told without reading it."""
+        done = (file for files in self._look().values() for file in files if file.endswith(DONE))
+        return {*(journal.name_of(_stem(file)) for file in done), *(self._read(Database.names) or ())}
 
     def records(self, selection: Selection) -> Iterator[StepRecord]:
         """Every sound record of the jobs that may be selected, superseded ones too."""
@@ -167,14 +188,15 @@ class Store:
     def _read(self, query: Callable[[Database], T]) -> T | None:
         path = self.place.database
         try:
-            usable = self.place.folder in self._folders and not (self.place.shared or self._database_is_away)
+            usable = self.place.folder in self._folders and not (self.place.shared or self._database_away)
             if usable and os.path.lexists(path):
                 return self._database.read(query)
         except InputError as error:
             self._warn(f"a record in {path} was left out: {error}")
         except _FAILURES as error:
-            self._database_is_away = True  # or each batch would wait for it
-            self._warn(f"cannot read {path} ({error}), so older steps are missing; try again later", passing=True)
+            # It is not tried again, or each batch would wait for it.
+            self._database_away = f"cannot read {path} ({error}), so older steps are missing; try again later"
+            self._warn(self._database_away, passing=True)
         return None
 
     def _entries(self, stem: str) -> dict[str, Entry]:
@@ -236,9 +258,7 @@ class Store:
                 self.place.prepare(self.place.folder)  # restores the ACLs
             if self.place.shared:
                 return
-            files, stems = [file for files in self._look().values() for file in files], defaultdict(set)
-            for stem in map(_stem, files):
-                stems[journal.name_of(stem)].add(stem)
+            files, stems = [file for files in self._look().values() for file in files], self._stems
             names = list({journal.name_of(_stem(file)) for file in files if file.endswith(DONE) or not quickly})
             for first in range(0, len(names), _MOST_MOVED_AT_ONCE)[: 1 if quickly else None]:
                 self._move([stems[name] for name in names[first : first + _MOST_MOVED_AT_ONCE]], repair=not quickly)
@@ -267,17 +287,19 @@ class Store:
         read = {path: entry for entries in ended.values() for path, entry in entries.items()}
         newest = max(read.values(), key=lambda entry: entry["written"])
         policy, mode = Policy(newest["max_age_days"], newest["max_bytes"]), self.place.file_mode
+        unsent = Unsent(self.place.uid)
 
         def put(database: Database) -> str | None:
             for stem, entries in ended.items():
                 for path, entry in entries.items():
                     database.put(journal.name_of(stem), self._version(stem, entry, parsed[path]))
-            if (until := database.prune(policy)) is None:
+            if (until := database.prune(policy, unsent)) is None:
                 return None
             with journal.opened(self.place.folder) as folder:
                 return dropped(self.place.database, policy, until).post(folder, "dropped", mode)
 
         try:
+            Outbox.of_hub().empty_spare()  # or a restart would leave these steps without their markers
             self._changed(self._database.write(put, repair=repair))
         except _FAILURES as error:
             if not is_busy(error):
@@ -287,7 +309,7 @@ class Store:
                 )
             for path in self._folders:  # or a user could fill root's disk by keeping their database locked
                 with journal.opened(path) as folder:
-                    self._changed(prune_files(folder, path, policy, mode))
+                    self._changed(prune_files(folder, path, policy, mode, unsent))
             raise
         # Only files that were read. Checkpoints go first, since one that outlived its final record would never move.
         journal.remove(sorted(read, key=lambda path: path.endswith(DONE)))

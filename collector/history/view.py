@@ -5,10 +5,11 @@ import itertools
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from jobacct.collector.core.errors import JobacctError
+from jobacct.collector.core.errors import InputError, JobacctError
+from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.history import journal, untrusted
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.places import Place
@@ -17,6 +18,7 @@ from jobacct.collector.host.users import user_name
 
 _JOBS_A_CHILD = 2000
 _A_CHILD_S = 0.1
+_STEPS_AT_ONCE, _PACKED_BYTES_AT_ONCE = 500, 1 << 20
 _NUMBER = (int, float)
 
 
@@ -59,6 +61,39 @@ class View:
     def details(self, name: str) -> object:
         self._patience_s += _A_CHILD_S * (self._patience_s > 0)
         return self._ask(lambda: self._store.details(self._store.find(name)))
+
+    def finished(self) -> Iterator[tuple[StepRecord, dict[str, Any]]]:
+        """The record of each ended step that stands, with its plain details. What a user can edit is on their word."""
+        listed = self._ask(lambda: [[name] for name in self._store.names()])
+        names, done = [name for (name,) in _sound(listed, str)], 0
+        while some := names[done : done + _STEPS_AT_ONCE]:
+            self._patience_s = untrusted.DEADLINE_S
+            if not (steps := _sound(self._ask(lambda: self._first_of(some)), dict, dict)):
+                return
+            done += len(steps)
+            for plain, details in (step for step in steps if step[0]):
+                try:
+                    record = StepRecord.from_dict(plain)
+                except InputError as error:
+                    self._problems.append(Problem(f"a record in {self.place.folder} was left out: {error}"))
+                    continue
+                if self.foreign:
+                    record.uid, record.user, record.unverified = self.place.uid, self.user, True
+                yield record, details
+
+    def _first_of(self, names: list[str]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        """As many as fit in one answer. A step that has not ended is a pair of empty ones."""
+        steps, size = list[tuple[dict[str, Any], dict[str, Any]]](), 0
+        for name in names:
+            if size >= _PACKED_BYTES_AT_ONCE:
+                break
+            version, _ = self._store.find_as_seen(name)
+            if version and version.record.state not in LIVE_STATES:
+                steps.append((version.record.to_dict(), self._store.details(version)))
+                size += sum(map(len, version.chunks)) + len(version.head or b"") + 100 * len(version.record.tasks)
+            else:
+                steps.append(({}, {}))
+        return steps
 
     def _ask(self, question: Callable[[], object]) -> Any:
         if not self.foreign:

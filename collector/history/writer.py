@@ -46,7 +46,7 @@ class HistoryWriter(Observer):
     ) -> None:
         self._warnings: list[str] = []
         self._policy, self._sender, self._takes_over, self._patience_s = policy, sender, takes_over, patience_s
-        if policy.spool and not sender:
+        if policy.sends and not sender:
             from jobacct.collector.history.sender import Sender
 
             self._sender = Sender(policy, self._warnings.append)
@@ -72,9 +72,8 @@ class HistoryWriter(Observer):
 
     def started(self, record: StepRecord) -> None:
         self._begin(record)
-        self._write_checkpoint(self._payload(record))
-        if self._sender:
-            self._sender.enqueue(record)
+        with self._storing(record):
+            self._write_checkpoint(self._payload(record))
 
     def looked(self, record: StepRecord, peak_bytes: float | None) -> None:
         self._series.add(record, peak_bytes)
@@ -102,17 +101,16 @@ class HistoryWriter(Observer):
         """When this returns, the record is on the disk."""
         if not self._stem:
             self._begin(record)
-            if self._sender:
-                self._sender.enqueue(record)
         if record.state != "LOST" and record.end_unix_s is not None:  # or the figures are of an unknown time
             self._series.add(record)
         self._worker.wait()
         self._fold_refused()
-        try:
-            self._write(self._payload(record), self._write_final)
-        except UnavailableError:
-            self._series, self._offspring = Series(), Offspring()  # the bare record may fit in the reserved room
-            self._write(self._payload(record), self._write_final)
+        with self._storing(record):
+            try:
+                self._write(self._payload(record), self._write_final)
+            except UnavailableError:
+                self._series, self._offspring = Series(), Offspring()  # the bare record may fit in the reserved room
+                self._write(self._payload(record), self._write_final)
         self._final = record
 
     def close(self) -> None:
@@ -122,8 +120,6 @@ class HistoryWriter(Observer):
         """What can wait until the record is safe: the move to the database, and the copy. Returns warnings, once."""
         record, self._final = self._final, None
         if record:
-            if self._sender:
-                self._sender.enqueue(record)
             if (record.elapsed_s or 0) >= _SHORT_STEP_S or self._batch_is_due():
                 with contextlib.suppress(ImportError):  # an upgrade has taken our code away
                     self._move_batch()
@@ -131,6 +127,9 @@ class HistoryWriter(Observer):
                 self._sender.send()
         warnings, self._warnings[:] = self._warnings[:], []
         return warnings
+
+    def _storing(self, record: StepRecord) -> contextlib.AbstractContextManager[None]:
+        return self._sender.storing(record) if self._sender else contextlib.nullcontext()
 
     def _move_batch(self) -> None:
         """One thread does it for all. If many steps of a service end together, each would read every other's file."""
@@ -155,6 +154,7 @@ class HistoryWriter(Observer):
 
     def _begin(self, record: StepRecord) -> None:
         self._place, self._stem, self._state = place_to_write(record.uid), journal.step_name(record), _status_of(record)
+        self._mode = self._place.file_mode | journal.GOES_FIRST * record.unverified
         if self._takes_over:
             with contextlib.suppress(InputError, TypeError, KeyError):
                 if (earlier := self._store().find(self._stem)) and earlier.head:
@@ -222,7 +222,7 @@ class HistoryWriter(Observer):
             try:
                 if folder not in self._files or not os.path.exists(self._files[folder].path):
                     place.prepare(folder)
-                    self._files[folder] = FrameFile(f"{folder}/{self._stem}{journal.OPEN}", place.file_mode)
+                    self._files[folder] = FrameFile(f"{folder}/{self._stem}{journal.OPEN}", self._mode)
                 return write(self._files[folder], payload)
             except OSError as error:
                 causes.append(f"cannot write in {folder}: {error.strerror}; make room there or set JOBACCT_STATE_DIR")

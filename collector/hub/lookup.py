@@ -1,5 +1,6 @@
 """The requests behind `acct`, `report` and `tree`."""
 
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Collection
@@ -8,7 +9,7 @@ from typing import Any
 
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.plain import from_plain
-from jobacct.collector.history.hub_protocol import MOST_JOBS_A_REQUEST, to_text
+from jobacct.collector.history.hub_protocol import MOST_JOBS_A_REQUEST, MOST_RECORDS_A_REQUEST, to_text
 from jobacct.collector.hub import packed, schema
 from jobacct.collector.hub.access import ForbiddenError
 from jobacct.collector.hub.packed import RecordKey
@@ -20,6 +21,7 @@ from jobacct.collector.usage.rows import stored_text
 from jobacct.collector.usage.scope import Scope
 
 MOST_JOBS_LISTED = 1_000_000
+_DETAILS_BYTES_AT_ONCE = 8 << 20
 _MOST_WORDS, _MOST_WORD_SETS = 64, 8
 _TEXTS = """(SELECT unnest(from_json(?, '["VARCHAR"]')))"""
 _WORDED = ("name", "account", "partition_name", "qos", "cluster")
@@ -41,6 +43,11 @@ class _DetailsQuestion:
     uid: int = 0
     name: str = ""
     unverified: bool = False
+
+
+@dataclass
+class _ManyDetailsQuestion:
+    records: list[_DetailsQuestion] = field(default_factory=list)
 
 
 def check_users(scope: Scope, uids: Collection[int] | None) -> None:
@@ -107,12 +114,26 @@ def _is_job_key(pair: object) -> bool:
 
 
 def details(store: HubStore, scope: Scope, plain: object) -> object:
-    question = from_plain(_DetailsQuestion, plain)
-    key = RecordKey(question.uid, question.unverified, stored_text(question.name) or "")
+    return {"details": _details(store, scope, [from_plain(_DetailsQuestion, plain)])[0]}
+
+
+def many_details(store: HubStore, scope: Scope, plain: object) -> object:
+    """The answer may end early, to bound its size, but it has the first."""
+    if len(records := from_plain(_ManyDetailsQuestion, plain).records) > MOST_RECORDS_A_REQUEST:
+        raise InputError(f"a request may name {MOST_RECORDS_A_REQUEST:,} records", "ask for fewer at a time")
+    return {"details": _details(store, scope, records)}
+
+
+def _details(store: HubStore, scope: Scope, records: list[_DetailsQuestion]) -> list[str | None]:
+    keys = [RecordKey(one.uid, one.unverified, stored_text(one.name) or "") for one in records]
     with store.reading() as sql:
-        whole, mixed = _sorted_out(sql, scope, {key.job})
-        may_see = whole or key in _of_accounts(sql, scope, mixed)
-        return {"details": to_text(packed.named(sql, "details", [key]).get(key)) if may_see else None}
+        whole, mixed = _sorted_out(sql, scope, {key.job for key in keys})
+        of_accounts = _of_accounts(sql, scope, mixed)
+        sizes = packed.sizes(sql, "details", {key for key in keys if key.job in whole or key in of_accounts})
+        totals = itertools.accumulate(sizes.get(key, 0) for key in keys)
+        keys = keys[: max(sum(total <= _DETAILS_BYTES_AT_ONCE for total in totals), 1)]
+        found = packed.named(sql, "details", sizes.keys() & keys)
+    return [to_text(found.get(key)) for key in keys]
 
 
 def _visible(sql: Cursor, scope: Scope, jobs: set[JobKey]) -> dict[RecordKey, bytes]:

@@ -13,13 +13,14 @@ from jobacct.collector.hub.store import HubStore
 from jobacct.collector.usage.scope import Scope
 
 Lane = Literal["lookup", "scan", "export", "upkeep"]
-# Threads for each kind, so that a slow kind holds up no other. Upkeep is for root on the hub's own host.
+# Threads for each kind, so that a slow kind holds up no other.
 LANES: dict[Lane, int] = {"lookup": 4, "scan": 3, "export": 1, "upkeep": 1}
 
 
 class Route(NamedTuple):
     answer: Callable[[HubStore, Scope, Any], object]
     lane: Lane
+    for_root: bool = False  # on the hub's own host
     takes_file: bool = False  # the body is no JSON, and `answer` gets the path of a scratch file that holds it
 
 
@@ -27,6 +28,7 @@ ROUTES = {
     "index": Route(lookup.index, "lookup"),
     "rows": Route(lookup.rows, "lookup"),
     "details": Route(lookup.details, "lookup"),
+    "many-details": Route(lookup.many_details, "lookup"),
     "usage": Route(usage_request.usage, "scan"),
     "export": Route(export, "export"),
 }

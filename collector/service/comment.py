@@ -11,12 +11,12 @@ from jobacct.collector.core.ending import end_of
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.identity import job_label
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.history.journal import step_name
+from jobacct.collector.history.journal import Policy, step_name, to_json
 from jobacct.collector.service.sacct_client import Sacct
 
 LACKING_STATUS = 3  # comment_main's, where some of the job's steps or nodes have no record
 _OURS = re.compile(r" ?jobacct\[[^\]]*\]")
-_PATIENCE_S = 120  # for comment_main, and for other nodes' records to reach the spool folder
+_PATIENCE_S = 120  # for comment_main, and for other nodes' records to reach the spool folder or the hub
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +46,10 @@ def joined(theirs: str, ours: str) -> str | None:
     return f"{theirs} {ours}" if theirs else ours
 
 
-def write_comment(sacct: Sacct, run: StepRecord, spool: str | None) -> bool:
+def write_comment(sacct: Sacct, run: StepRecord, policy: Policy) -> bool:
     """`run` is an allocation that has ended and is stored. False if it is worth waiting for more of its records."""
-    ours, lacking = _summary_of(run, spool)
-    if lacking and spool and time.time() < end_of(run) + _PATIENCE_S:
+    ours, lacking = _summary_of(run, policy)
+    if lacking and policy.sends and time.time() < end_of(run) + _PATIENCE_S:
         return False
     # sacctmgr changes all that sacct lists for an id, and the raw id of an array's last task lists the whole array.
     label = job_label(run)
@@ -63,17 +63,9 @@ def write_comment(sacct: Sacct, run: StepRecord, spool: str | None) -> bool:
     return True
 
 
-def _summary_of(run: StepRecord, spool: str | None) -> tuple[str, bool]:
+def _summary_of(run: StepRecord, policy: Policy) -> tuple[str, bool]:
     """In a process of its own, because a wide job's records are large, and the spool folder can hang."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        f"{__name__}_main",
-        step_name(run),
-        str(run.uid),
-        *([spool] if spool else []),
-    ]
+    command = [sys.executable, "-P", "-m", f"{__name__}_main", step_name(run), str(run.uid), to_json(policy).decode()]
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_S, errors="replace", check=False

@@ -72,7 +72,7 @@ class Service:
         self.ended: Counter[str] = Counter()  # by state
         self.counts: Counter[str] = Counter()
         self.meter = EnergyMeter(settings)
-        self._sender = Sender(policy_of(settings), _warn, lasting=True) if settings.spool else None
+        self._sender = Sender(policy, _warn, lasting=True) if (policy := policy_of(settings)).sends else None
         self._mailbox = Mailbox()
         self._inotify = Inotify()
         self.tree = SlurmCgroups(self._inotify, slice_folder, node, self._follow, self._changed, self._gone)
@@ -344,5 +344,5 @@ class Service:
             del self.jobs[job.folder]
         self._recover_soon()
 
-    def unsent(self) -> int | None:
-        return len(self._sender.pending()) if self._sender else None
+    def unsent(self, destination: str) -> int | None:
+        return self._sender.unsent(destination) if self._sender else None

@@ -73,8 +73,9 @@ class Joiner:
     """Any thread may call it, and no call waits. There is at most one call of sacct in a period."""
 
     def __init__(self, settings: Settings, sender: Sender | None, warn: Callable[[str], None]) -> None:
-        self._settings, self._sender, self._warn = settings, sender, warn
-        self._period_s = settings.sacct_period if settings.history else 0
+        self._settings, self._policy, self._sender, self._warn = settings, policy_of(settings), sender, warn
+        by_hub = settings.hub and not settings.admin_comment and "sacct_period" not in settings.origins
+        self._period_s = settings.sacct_period if settings.history and not by_hub else 0
         self._folder = os.path.join(folders.state_dir(), "joins")
         self._marker, self._asker = (Worker(name, self._faulted) for name in ("join-marks", "join"))
         self._lock = threading.Lock()
@@ -205,13 +206,13 @@ class Joiner:
         """False if it is to be tried again."""
         assert self._sacct
         try:
-            for warning in store_final(run, policy_of(self._settings), self._sender):
+            for warning in store_final(run, self._policy, self._sender):
                 self._warn(warning)
         except JobacctError as error:
             self._warn(f"Slurm's account of job {job_label(run)} is not kept yet: {error}")
             return False
         try:
-            return not (leads and self._settings.admin_comment) or write_comment(self._sacct, run, self._settings.spool)
+            return not (leads and self._settings.admin_comment) or write_comment(self._sacct, run, self._policy)
         except UnavailableError as error:
             if too_late := time.time() > end_of(run) + _COMMENT_PATIENCE_S:
                 self._warn(f"job {job_label(run)} gets no AdminComment: {error}")

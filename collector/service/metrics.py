@@ -94,7 +94,8 @@ class NodeMetrics:
         add = families.adder("jobacct_service_")
         add("steps", "Steps that are being followed", len(service.steps))
         add("watching", "1 if inotify covers all of Slurm's cgroups, 0 if they are polled", not service.tree.blind)
-        add("spool_unsent", "Ended steps that wait for the shared spool folder", service.unsent())
+        add("spool_unsent", "Ended steps that wait for the shared spool folder", service.unsent("spool"))
+        add("hub_unsent", "Ended steps that wait for the hub", service.unsent("hub"))
         for key, (name, help) in _COUNTS.items():
             add(name, help, service.counts[key])
         for state in get_args(NodeState):

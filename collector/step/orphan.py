@@ -15,9 +15,9 @@ from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.identity import identify
 from jobacct.collector.core.record import Container, Exit, State, StepRecord, Usage
-from jobacct.collector.history.journal import Policy, step_name
+from jobacct.collector.history.journal import Policy, policy_from, step_name
 from jobacct.collector.history.places import place_to_write
-from jobacct.collector.history.sender import PATIENCE_S, Sender
+from jobacct.collector.history.sender import Sender
 from jobacct.collector.history.store import Store
 from jobacct.collector.history.writer import store_final
 from jobacct.collector.host import procfs
@@ -26,6 +26,7 @@ from jobacct.collector.step.account import cgroup_figures
 from jobacct.collector.step.lock_file import VERSION, LockFile
 
 _GRACE_S = 10
+_SENDING_S = 10
 _AWAITED_S = 86400
 
 
@@ -34,7 +35,7 @@ class Orphan:
         self.lock = lock
         self.facts = facts = lock.facts()
         self._this_boot = facts.get("boot") == procfs.boot_id()
-        self.policy = Policy(*facts["policy"]) if facts.get("policy") else None
+        self.policy = policy_from(facts["policy"]) if facts.get("policy") else None
         self.warnings: list[str] = []
         self._cgroup: Cgroup | None = None
         self._own: OwnCgroup | None = None  # the same, if jobacct made it
@@ -199,10 +200,10 @@ def _counters(place: tuple[str, int] | None) -> Figures:
         return cgroup_figures(cgroup, with_pressure=False)
 
 
-def hand_over(orphans: Collection[Orphan], patience_s: float = PATIENCE_S) -> list[str]:
-    """Send these finished steps to their spool folders, waiting this long in all. Returns warnings."""
+def hand_over(orphans: Collection[Orphan], patience_s: float = _SENDING_S) -> list[str]:
+    """Send these finished steps to their spool folders and the hub, waiting this long in all. Returns warnings."""
     warnings, deadline = [text for orphan in orphans for text in orphan.warnings], time.monotonic() + patience_s
     for policy in {orphan.policy for orphan in orphans}:
-        if policy and policy.spool:
+        if policy and policy.sends:
             Sender(policy, warnings.append).send(max(deadline - time.monotonic(), 0))
     return warnings

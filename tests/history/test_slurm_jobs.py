@@ -8,7 +8,7 @@ import pytest
 
 from jobacct.collector.config import Settings
 from jobacct.collector.core.record import Exit, Limits, Request
-from jobacct.collector.history import journal, sender
+from jobacct.collector.history import journal, sender, spool_delivery
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.journal import Policy
 from jobacct.collector.history.reader import History
@@ -214,7 +214,7 @@ def test_a_report_of_a_whole_array_asks_for_one_task():
 
 
 def test_in_the_spool_folder_an_allocation_does_not_look_like_a_step_and_goes_when_old(tmp_path, monkeypatch):
-    monkeypatch.setattr(sender, "_PRUNE_ONE_IN", 1)
+    monkeypatch.setattr(spool_delivery, "_PRUNE_ONE_IN", 1)
     keep(allocation("1", start=T), spool=tmp_path)
     (file,) = (path for path in tmp_path.rglob("1.*"))
     assert file.suffix not in (journal.OPEN, journal.DONE, journal.TREE, journal.DRAFT)

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.history import database, database_file, reader, sender
+from jobacct.collector.history import database, database_file, reader, spool_delivery
 from jobacct.collector.history.places import place_to_write
 from tests.support.history import details_of, jobacct, new_writer, process, running, step, store, stored_records
 
@@ -135,7 +135,7 @@ def test_the_size_limit_drops_the_oldest_and_shrinks_the_file(path):
 
 
 def test_a_flood_of_a_users_own_runs_pushes_no_other_step_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(sender, "_PRUNE_ONE_IN", 1)
+    monkeypatch.setattr(spool_delivery, "_PRUNE_ONE_IN", 1)
     for n in range(10):
         writer = new_writer(max_bytes=200_000, spool=str(tmp_path))
         writer.processes_ended(noise(500))

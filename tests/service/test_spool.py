@@ -13,7 +13,7 @@ import pytest
 
 from jobacct.collector.cli import acct, report, tree  # noqa: F401  (the users may be unable to read the checkout)
 from jobacct.collector.core.record import Container
-from jobacct.collector.history import sender
+from jobacct.collector.history import spool_delivery
 from jobacct.collector.history.journal import Policy
 from jobacct.collector.history.sender import Sender
 from jobacct.collector.history.untrusted import call_as_user
@@ -112,11 +112,11 @@ def test_the_admin_comment_takes_no_figure_from_a_user_s_own_record(spool):
     assert call_as_user(ANN, lambda: publish(spool, forged)) is None
     run = allocation(start=real.start_unix_s, elapsed_s=200, uid=ANN, node="n1,n2")
     store_final(run, Policy())
-    assert comment._summary_of(run, str(spool))[0].startswith("jobacct[nodes:2 cpu_s:16.0 ")
+    assert comment._summary_of(run, Policy(spool=str(spool)))[0].startswith("jobacct[nodes:2 cpu_s:16.0 ")
 
 
 def test_old_files_go(spool, monkeypatch):
-    monkeypatch.setattr(sender, "_PRUNE_ONE_IN", 1)
+    monkeypatch.setattr(spool_delivery, "_PRUNE_ONE_IN", 1)
     publish(spool, step("1"))
     (old,) = spool.rglob("1.*")
     os.utime(old, (0, time.time() - 3 * 86400))
@@ -134,18 +134,20 @@ def test_old_files_go(spool, monkeypatch):
 )
 def test_a_damaged_step_holds_up_no_other(spool, state_dir, damage, copied):
     box = Sender(Policy(spool=str(spool)), (warnings := []).append)
-    box.enqueue(store(step("1"), [process(1, None, "cc")]))
+    with box.storing(first := step("1")):
+        store(first, [process(1, None, "cc")])
     with closing(sqlite3.connect(state_dir / "history/0/history.db")) as database, database:
         database.execute(damage)
     (folder,) = state_dir.glob("outbox-*")
     (folder / "0.0-stray").touch()
-    box.enqueue(store(step("2")))
+    with box.storing(second := step("2")):
+        store(second)
     box.send()
     assert sorted(path.name[0] for path in spool.rglob("*.done")) == copied
-    for marker in box.pending():
-        os.utime(folder / marker, (0, time.time() - 2 * 86400))
+    for marker in folder.iterdir():
+        os.utime(marker, (0, time.time() - 2 * 86400))
     box.send()
-    assert (warnings, box.pending()) == ([], [])
+    assert (warnings, box.unsent("spool")) == ([], 0)
 
 
 def slurm_environment(scratch, rank):
@@ -196,7 +198,7 @@ def test_a_copy_that_dropped_the_acls_fails_the_user_s_query_until_root_has_look
 
 
 def test_the_size_limit_says_when_it_drops_young_files(spool, monkeypatch):
-    monkeypatch.setattr(sender, "_PRUNE_ONE_IN", 1)
+    monkeypatch.setattr(spool_delivery, "_PRUNE_ONE_IN", 1)
     publish(spool, step("1"))
     assert "has dropped steps" in publish(spool, step("2", node="n2"), max_bytes=1)
     assert listed(spool)[:2] == [0, "2|0|00:00:08\n"]
