@@ -78,7 +78,7 @@ def _wanted(args: argparse.Namespace) -> Filter:
     wanted = filter_of(args, frozenset(job for job, _ in named) or None)
     if named or wanted.window.since is not None:
         return wanted
-    end = int(time.time()) if wanted.window.until is None else wanted.window.until
+    end = time.time() // 60 * 60 if wanted.window.until is None else wanted.window.until
     return wanted._replace(window=wanted.window._replace(since=end - _DEFAULT_WINDOW_S))
 
 

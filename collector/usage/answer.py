@@ -26,7 +26,7 @@ Row = dict[str, Any]
 
 _MOST_WASTEFUL = 10
 _MOST_SUGGESTIONS = 20
-_PEAK_CLASSES = [1 << power for power in range(24, 44)]  # from 16 MiB to 8 TiB
+PEAK_CLASSES = [1 << power for power in range(24, 44)]  # from 16 MiB to 8 TiB
 
 
 def answer(engine: Engine, question: Question, scope: Scope) -> Answer:
@@ -102,7 +102,7 @@ class _Inquiry:
 
     def _peaks(self) -> Answer:
         """How many reliable peaks are below each power of two, and not below the one before. The last has no bound."""
-        bound = f"CASE {' '.join(f'WHEN j.peak_bytes < {size} THEN {size}' for size in _PEAK_CLASSES)} END"
+        bound = f"CASE {' '.join(f'WHEN j.peak_bytes < {size} THEN {size}' for size in PEAK_CLASSES)} END"
         rows = self._fetch(
             lambda sql: f"SELECT below, count(*) FROM (SELECT {bound} AS below FROM jobs j"
             f" WHERE j.peak_reliable AND {sql.of_jobs()}) c GROUP BY below ORDER BY below NULLS LAST"
@@ -149,7 +149,7 @@ def _without_noise(amount: float) -> float:
 
 _TIDIERS: dict[str, Callable[[float], float]] = {
     **dict.fromkeys((*SUMS, *EFFICIENCIES), _without_noise),
-    "suggested_mem_bytes": partial(_rounded_up, 1 << 20),
+    "suggested_mem_bytes": lambda size: _rounded_up(1 << (30 if size > 8 << 30 else 20), size),
     "suggested_cpus": partial(_rounded_up, 1),
     "suggested_time_s": partial(_rounded_up, 60),
 }

@@ -45,7 +45,8 @@ def _shares(statement: Statement, names: dict[str, str], folded: bool) -> str:
     if "node" in names:
         source, owner = f"{source} LEFT JOIN nodes n ON n.run_id = j.run_id AND n.uid = j.uid", "n"
     if question.period:
-        source += f" JOIN periods p ON {overlaps('p.since', 'p.until')}"
+        source += f" JOIN (SELECT * FROM periods WHERE since < {until} AND until > {since}) p"
+        source += f" ON {overlaps('p.since', 'p.until')}"
         since, until = f"{dialect.greatest}(p.since, {since})", f"{dialect.least}(p.until, {until})"
 
     def figure(column: str) -> str:

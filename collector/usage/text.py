@@ -2,6 +2,7 @@
 
 import csv
 import json
+import time
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple, TextIO
@@ -17,6 +18,7 @@ from jobacct.collector.usage.question import OF_A_JOB
 
 _WIDEST_KEY = 60
 _WASTEFUL_LISTED = 5
+_OF_WASTE = ("allocated_cpu_s", "cpu_s", "wasted_cpu_s", "cpu_efficiency", "wasted_memory_byte_s", "memory_efficiency")
 ABSENT = "-"
 
 
@@ -82,7 +84,7 @@ def key_text(value: str | None) -> str:
     return "(none)" if value is None else clipped(printable(value), _WIDEST_KEY)
 
 
-def request_text(row: Row) -> str:
+def request_words(row: Row) -> list[str]:
     """No option of sbatch sets the CPUs of a node whatever its tasks, so that number follows as a comment."""
     words = []
     if size := row["suggested_mem_bytes"]:
@@ -93,13 +95,13 @@ def request_text(row: Row) -> str:
         words.append(f"--cpus={cpus}")
     elif cpus:
         words.append("--cpus-per-task=1" if cpus == 1 else f"# {cpus} CPUs a node")
-    return " ".join(words)
+    return words
 
 
 def window_text(found: Overview) -> str:
     since, until = found.question.since, found.question.until
-    end = "now" if until is None else time_text(until)
-    return f"from {time_text(since)} to {end}" if since is not None else "at any time" if until is None else f"to {end}"
+    end = time_text(time.time() if until is None else until)
+    return f"from {time_text(since)} to {end}" if since is not None else f"up to {end}"
 
 
 def jobs_text(count: int, kind: str = "") -> str:
@@ -137,7 +139,7 @@ def usage_lines(found: Overview) -> Iterator[str]:
         yield from _table(question.keys, columns_for(total, "job" in question.by), [*rows, last])
     if wasteful := [row for row in found.parts.get("wasted_cpu_s", ()) if row["wasted_cpu_s"]][:_WASTEFUL_LISTED]:
         yield from ("", "The jobs that wasted the most CPU time (--by job lists all):")
-        yield from _table(list(OF_A_JOB), [c for c in columns_for(total, True) if "_jobs" not in c.name], wasteful)
+        yield from _table(list(OF_A_JOB), [c for c in columns_for(total, True) if c.name in _OF_WASTE], wasteful)
     if question.suggests and rows:
         yield from ("", "Next time, request:")
         titles = [*map(key_title, question.keys), "For", "Options"]
@@ -149,7 +151,7 @@ def usage_lines(found: Overview) -> Iterator[str]:
 
 def _advice(row: Row) -> tuple[str, str]:
     if row["suggested_for"]:
-        return row["suggested_for"], request_text(row) or "nothing can be told from these runs"
+        return row["suggested_for"], " ".join(request_words(row)) or "nothing can be told from these runs"
     return ABSENT, "several users have this name; use --by user,name" if row["name"] else "these jobs have no name"
 
 
