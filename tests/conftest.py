@@ -76,6 +76,8 @@ def pytest_collection_modifyitems(config, items):
             return bool(homes & (possible | {"host"}))
         if "full" in markers and not config.option.full:
             return False
+        if "avx2" in markers and path not in files:
+            return False
         return bool(homes & (possible if path in files else usual))
 
     kept, dropped = [], []

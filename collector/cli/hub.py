@@ -7,6 +7,7 @@ import os
 import shutil
 from importlib import resources
 
+from jobacct.collector.cli.extras import require_duckdb
 from jobacct.collector.cli.serving import announce, start_log
 from jobacct.collector.config import Settings, add_options, load_settings, values
 from jobacct.collector.core.errors import InputError, UnavailableError
@@ -81,10 +82,9 @@ def _serve(settings: Settings, listen: tuple[str, int] | None) -> int:
         raise InputError("there is no address to listen on", "give --listen HOST:PORT, or set hub in the configuration")
     if os.geteuid() not in (0, uid_of(settings.hub_user or "0")):
         raise UnavailableError("nodes would not trust a hub of this user's", "use sudo, or name the user in hub_user")
-    try:
-        from jobacct.collector.hub.main import run_hub
-    except ModuleNotFoundError as error:
-        raise UnavailableError(f"the hub needs {error.name}", "install the extra jobacct[hub]") from error
+    require_duckdb("the hub", "aiohttp", "cryptography")
+    from jobacct.collector.hub.main import run_hub
+
     start_log()
     run_hub(settings, address, announce)
     return 0

@@ -101,7 +101,7 @@ class HubServer:
 
     async def _ask(self, request: web.BaseRequest, uid: int, name: str) -> object:
         route = self._routes[name]
-        if route.lane == "upkeep" and (uid not in (0, os.geteuid()) or not _is_local(request)):
+        if route.for_root and (uid not in (0, os.geteuid()) or not _is_local(request)):
             raise ForbiddenError("only root on the hub's own host can do this")
         scope = await self._in("groups", lambda: self._gate.scope(uid))
         with contextlib.ExitStack() as stack:

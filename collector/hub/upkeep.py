@@ -20,11 +20,11 @@ class Upkeep:
         self._store, self._settings = store, settings
         self._worker = Worker("upkeep", lambda error: logging.error("upkeep failed: %s", describe_fault(error)))
         self.routes = {
-            "status": Route(_status, "upkeep"),
-            "backup": Route(lambda store, *_: backup.back_up(store), "upkeep"),
-            "restore": Route(lambda store, _, path: backup.restore(store, path), "upkeep", takes_file=True),
-            "forget": Route(_forget, "upkeep"),
-            "expire": Route(self._expire_now, "upkeep"),
+            "status": Route(_status, "lookup", for_root=True),
+            "backup": Route(lambda store, *_: backup.back_up(store), "upkeep", for_root=True),
+            "restore": Route(_restore, "upkeep", for_root=True, takes_file=True),
+            "forget": Route(_forget, "upkeep", for_root=True),
+            "expire": Route(self._expire_now, "upkeep", for_root=True),
         }
 
     def start(self) -> None:
@@ -40,6 +40,11 @@ class Upkeep:
         if not (self._settings.hub_max_age_days or self._settings.hub_details_days):
             raise InputError("the hub keeps everything", "set hub_max_age_days or hub_details_days, and restart it")
         return retention.expire(store, self._settings)
+
+
+def _restore(store: HubStore, scope: Scope, path: str) -> object:
+    logging.info("restoring a backup")
+    return backup.restore(store, path)
 
 
 def _forget(store: HubStore, scope: Scope, question: Any) -> object:

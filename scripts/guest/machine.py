@@ -34,6 +34,7 @@ class Options:
     out: Path | None
     mem: int
     cpus: int
+    avx2: bool
     disk: int
     timeout: int
 
@@ -51,6 +52,7 @@ _BOARDS = {
     "x86_64": _Board("qemu-system-x86", ("-cpu", "Nehalem"), "ttyS0", "isa-ipmi-kcs"),
     "aarch64": _Board("qemu-system-arm", ("-machine", "virt", "-cpu", "cortex-a72"), "ttyAMA0", "pci-ipmi-kcs"),
 }
+_WITH_AVX2 = "-cpu", "Nehalem,level=13,+xsave,+xsaveopt,+avx,+avx2,+fma,+f16c,+bmi1,+bmi2,+abm,+movbe"  # x86-64-v3
 
 
 def run(options: Options, command: Sequence[str]) -> int:
@@ -130,7 +132,7 @@ def _hardware(work: Path, kernel: kernels.Kernel, options: Options) -> list[str]
     # jobacct_guest is what tests/support/guest.py looks for.
     cmdline = f"console={board.console} quiet panic=-1 cgroup_no_v1=all {faster} jobacct_guest"
     flags = [
-        *board.flags,
+        *(_WITH_AVX2 if options.avx2 and "Nehalem" in board.flags else board.flags),
         # With a thread for each CPU, one can translate kernel code while another patches it, as to attach a hook.
         # QEMU then keeps the patch's temporary breakpoint, and every CPU that gets there traps for ever.
         *("-accel", "tcg,thread=single", "-smp", str(options.cpus), "-m", str(options.mem)),

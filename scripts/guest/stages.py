@@ -25,6 +25,7 @@ shellcheck scripts/test scripts/guest/*.sh scripts/provision/* .ci/run || status
 exit $status
 """
 _PYTEST_FLAGS = ("-q", "--durations=5")
+_HUB_TESTS = ("tests/hub/test_slurm.py", "tests/hub/test_full_disk.py")
 _RESULTS = "junit.xml"
 
 
@@ -56,6 +57,8 @@ def _command(stage: str, full: bool, out: Path) -> list[str]:
     vm, tests = ["scripts/vm", f"--out={out}"], ["--pytest", *_PYTEST_FLAGS]
     if stage == "systemd":
         return [*vm, "--systemd", *tests, "--full"]
+    if stage == "hub":
+        return [*vm, "--avx2", "--systemd", "--mem=3072", *tests, "--full", *_HUB_TESTS]
     kind, _, version = stage.partition("-")
     if kind == "slurm":
         vm += ["--mem=3072", "--timeout=3600"] if full else ["--mem=3072"]
@@ -88,12 +91,13 @@ def _run(stage: str, full: bool, live: bool) -> tuple[Outcome, str]:
 def _choose(named: Sequence[str], full: bool) -> list[str]:
     """Slow stages come first, so that two lanes end together."""
     releases = [f"slurm-{release}" for release in slurm_releases.SUITES]
-    if named and set(named) <= {"lint", "host", "guest", "systemd", "slurm", *releases}:
+    if named and set(named) <= {"lint", "host", "guest", "systemd", "hub", "slurm", *releases}:
         return list(dict.fromkeys(named))
     if not named and not full:
         return ["host", "guest", "slurm", "lint"]
     guests = [f"guest-{series}" for series in kernels.available()]
-    known = [*guests, "lint", "host", "slurm", *releases, "systemd", *(f"smp-{name}" for name in kernels.available())]
+    known = [*guests, "lint", "host", "slurm", *releases, "hub", "systemd"]
+    known += (f"smp-{name}" for name in kernels.available())
     for stage in named:
         if stage not in (*known, "guest"):
             raise GuestError(f"there is no stage {stage}; choose from guest, {', '.join(known)}")
@@ -120,7 +124,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/test", description="Install what the tests need, and run them.")
     parser.add_argument("--full", action="store_true", help="add the slow tests, every kernel and Slurm, and systemd")
     parser.add_argument("--jobs", type=int, default=2, metavar="N", help="stages at a time (default: %(default)s)")
-    names = "lint, host, guest, guest-SERIES, smp-SERIES, systemd, slurm or slurm-RELEASE"
+    names = "lint, host, guest, guest-SERIES, smp-SERIES, systemd, hub, slurm or slurm-RELEASE"
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=names)
     args = parser.parse_intermixed_args()
     if args.jobs < 1:

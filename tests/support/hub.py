@@ -65,7 +65,7 @@ class Hub:
         self.stop()
         self.settings |= settings
         self.launch()
-        wait_until(lambda: "listens" in self.log() or self.process.poll() is not None, "the hub", 4 * PATIENCE_S)
+        wait_until(lambda: "listens" in self.log() or self.process.poll() is not None, "the hub", 8 * PATIENCE_S)
         assert self.process.poll() is None, self.log()
         self.port = int(re.search(r" port (\d+)", self.log())[1])
         return self
@@ -103,7 +103,7 @@ def _parcel(one):
 
 
 def _toml(settings):
-    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
+    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items() if value is not None)
 
 
 def nobody_runs(*arguments):
