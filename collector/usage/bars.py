@@ -34,7 +34,8 @@ def _pieces(row: Row, resource: str) -> Bar:
     else:
         share = row["memory_efficiency"] or 0
         used = wasted * share / (1 - share) if share < 1 else held
-    return [("one", used), ("two", wasted), ("rest", max(held - used - wasted, 0))]
+    pieces = ("one", used), ("two", wasted), ("rest", held - used - wasted)
+    return [(style, max(length, 0)) for style, length in pieces]
 
 
 def _longest(bars: list[Bar]) -> float:

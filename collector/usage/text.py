@@ -100,7 +100,7 @@ def request_words(row: Row) -> list[str]:
 
 def window_text(found: Overview) -> str:
     since, until = found.question.since, found.question.until
-    end = time_text(time.time() if until is None else until)
+    end = time_text(max(time.time(), since or 0) if until is None else until)
     return f"from {time_text(since)} to {end}" if since is not None else f"up to {end}"
 
 

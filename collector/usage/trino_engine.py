@@ -57,6 +57,7 @@ def trino_engine(address: TrinoAddress) -> Iterator[Engine]:
         source="jobacct",
         auth=trino.auth.BasicAuthentication(address.user, password) if password else None,
         timezone="UTC",  # no time is sent as a date, and Trino may not know the caller's zone
+        legacy_prepared_statements=False,  # those travel in a header, which a long statement overflows
         max_attempts=1,
         request_timeout=_PATIENCE_S,
     )

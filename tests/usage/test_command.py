@@ -1,13 +1,17 @@
 """`jobacct usage` as it is typed: over a history, through a hub, and as an ordinary user."""
 
+import base64
 import csv
+import http.server
 import io
 import json
 import os
 import shlex
 import socket
+import ssl
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 
@@ -16,6 +20,7 @@ import pytest
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.record import Energy, Limits, Quality, Request
 from jobacct.collector.usage.trino_engine import TrinoAddress
+from tests.support.certificates import make_certificate
 from tests.support.devices import gpu
 from tests.support.history import HOSTILE, MIB, allocation, jobacct, listed, slurm_step, step, store
 from tests.support.hub import nobody_runs
@@ -128,6 +133,7 @@ def test_names_stay_text_in_a_terminal_and_a_spreadsheet():
         ("--top 0", "--top must be"),
         ("-j 7.0", "7.0 is a step"),
         ("--by day -S 1990-01-01", "more than 4,000 days"),
+        ("--by day -E 0001-01-05", "out of range"),
         ("-N n[1-20000]", "10,000 items"),
         ("--engine postgres://h/a/b", "not the address of a Trino schema"),
         ("--engine trino://me:secret@127.0.0.1/a/b", "TRINO_PASSWORD"),
@@ -158,6 +164,40 @@ def test_a_source_that_is_away_gives_no_figures(source, tmp_path):
             status, out, err = jobacct("usage", *flags, *output)
             assert (status, out, err.count("\n")) == (125, "", 1), err
     assert not (tmp_path / "page.html").exists()
+
+
+def test_trinos_password_goes_only_over_tls_to_a_server_that_is_trusted(tmp_path, monkeypatch):
+    heard, files = [], make_certificate(tmp_path, "trino")
+
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            heard.append(self.headers["Authorization"])
+            self.send_error(401)
+
+        def log_message(self, *_):
+            pass
+
+    def refused(scheme):
+        with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
+            if "https" in scheme:
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                context.load_cert_chain(files["cert_file"], files["key_file"])
+                server.socket = context.wrap_socket(server.socket, server_side=True)
+            threading.Thread(target=server.serve_forever, args=[0.01]).start()
+            try:
+                status, out, err = jobacct("usage", "--engine", f"{scheme}://me@127.0.0.1:{server.server_port}/a/b")
+            finally:
+                server.shutdown()
+        assert (status, out, err.count("\n")) == (125, "", 1)
+
+    monkeypatch.setenv("TRINO_PASSWORD", "secret")
+    refused("trino")
+    refused("trino+https")
+    assert set(heard) == {None}
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(files["cert_file"]))
+    refused("trino+https")
+    assert heard[-1] == "Basic " + base64.b64encode(b"me:secret").decode()
 
 
 def test_a_lone_machine_needs_no_extra():

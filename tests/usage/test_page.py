@@ -80,7 +80,7 @@ def test_bars_are_to_scale_and_names_stay_text(tmp_path):
         ([], "No such job ran"),
         ([job(1, complete=False)], "Incomplete: 1 job"),
         ([job(1, elapsed_s=0, cpu_s=0, allocated_cpu_s=0, wasted_cpu_s=0, peak_bytes=0)], "0 B to 16 MiB: 1 job"),
-        ([job(1, cpu_s=1e-6, peak_bytes=1 << 50)], "8 TiB or more: 1 job"),
+        ([job(1, cpu_s=1e-6, peak_bytes=1 << 50), job(2, 1.1e9, cpu_s=-1, wasted_cpu_s=-5)], "8 TiB or more: 1 job"),
         (drawn_rows(4), "Jobs that wasted the most GPU time"),
     ],
     ids=["none", "unknown", "zero", "extreme", "drawn"],
