@@ -15,7 +15,7 @@ from jobacct.collector.history.grouping import each_once, group_jobs
 from jobacct.collector.history.hub_address import HubAddress
 from jobacct.collector.history.jobs import Job, Stored, ran_within
 from jobacct.collector.history.journal import job_of
-from jobacct.collector.history.source import Found, Source, Stores, UsersJob
+from jobacct.collector.history.source import Found, RecordSource, Stores, UsersJob
 from jobacct.collector.history.store import Problem
 
 _BATCH_STEPS = 256
@@ -37,7 +37,7 @@ class History:
         hub: HubAddress | None = None,
     ) -> None:
         self.problems: list[Problem] = []
-        self._sources: list[Source] = [Stores(uids, spool, every_home, self.problems)]
+        self._sources: list[RecordSource] = [Stores(uids, spool, every_home, self.problems)]
         if hub:
             from jobacct.collector.history.hub_source import HubSource
 

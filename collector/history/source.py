@@ -22,7 +22,7 @@ class Found(NamedTuple):
     editor: str | None = None  # the user's name, if it is from a store of theirs and they are not the reader
 
 
-class Source(Protocol):
+class RecordSource(Protocol):
     """What cannot be read is left out, and named in the list of problems that it was made with."""
 
     def jobs(self, selection: Selection) -> Iterable[tuple[int, str, float, int]]:

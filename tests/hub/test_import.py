@@ -48,6 +48,7 @@ def test_a_released_history_and_spool_folder_arrive_whole_and_stay_as_they_are(h
         assert shown() == ended
 
 
+@pytest.mark.full
 def test_what_a_user_can_edit_is_on_their_word_and_what_is_away_is_an_error(hub, state_dir, scratch, monkeypatch):
     monkeypatch.setattr(view, "_STEPS_AT_ONCE", 2)
     assert jobacct("hub", "--import").out.endswith(": 0; refused: 0\n")  # and the user finds the command loaded

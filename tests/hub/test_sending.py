@@ -146,6 +146,7 @@ def test_a_killed_run_is_sent_by_the_command_that_finishes_it(hub):
     assert [(record.job, record.state) for record, _ in at_hub(hub)] == [("1", "LOST")]
 
 
+@pytest.mark.full
 def test_a_refusal_is_told_once_and_the_rest_is_corrected_mended_and_commented(hub, fake_sacct, monkeypatch):  # noqa: F811
     policy, start = policy_of(load_settings({})), int(time.time()) - 4000
     final = slurm_step("2", start=start, node_id=1)
