@@ -7,7 +7,8 @@ import importlib.util
 from jobacct.collector.cli.past import add_source_arguments, open_history, source_settings
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.history.database import Selection
-from jobacct.collector.history.hub_client import HubAddress, HubClient
+from jobacct.collector.history.hub_address import HubAddress
+from jobacct.collector.history.hub_client import HubClient
 from jobacct.collector.usage import export_stream
 from jobacct.collector.usage.export_folder import replacing
 from jobacct.collector.usage.export_local import add_rows, set_rows_aside
