@@ -1,6 +1,6 @@
 """Step records folded into one: the nodes of a step, the steps of a job, or both (docs/slurm-compatibility.md)."""
 
-import copy
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -13,6 +13,7 @@ from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.figures import merged_by, sum_filesystems
 from jobacct.collector.core.identity import agreed, shared_identity
 from jobacct.collector.core.job_peak import PEAK, PEAK_KEYS, merge_peak
+from jobacct.collector.core.plain import copied
 from jobacct.collector.core.record import (
     LIVE_STATES,
     CommandTotal,
@@ -25,6 +26,7 @@ from jobacct.collector.core.record import (
     Source,
     State,
     StepRecord,
+    Usage,
 )
 from jobacct.collector.core.spans import Change, events, hull, new_shares, span_of
 
@@ -36,6 +38,7 @@ _STATES: tuple[State, ...] = (  # the worst first
     *("OUT_OF_MEMORY", "TIMEOUT", "CANCELLED", "FAILED", "LOST", "COMPLETED"),
 )
 _SOURCES: tuple[Source, ...] = ("exact", "attributed", "sampled")
+_getter, _merged_by = functools.cache(attrgetter), functools.cache(merged_by)
 
 
 def merge_records(records: Iterable[StepRecord]) -> StepRecord:
@@ -44,16 +47,16 @@ def merge_records(records: Iterable[StepRecord]) -> StepRecord:
     if not parts:
         raise InputError("there are no records to merge")
     if len(parts) == 1:
-        return copy.deepcopy(parts[0])
-    merged = _identity(parts)
+        return copied(parts[0])
+    merged, nodes = _identity(parts), _by_node(parts)
     merged.quality = _quality(parts)
-    for key in merged_by("sum"):
+    for key in _merged_by("sum"):
         _set(merged, key, _total(_values(parts, key)))
     _merge_times(merged, parts)
     _merge_levels(merged, parts)
     _merge_energy(merged, parts)
-    for key in merged_by("worst node"):
-        _set(merged, key, _most(_total(_values(node, key)) for node in _by_node(parts)))
+    for key in _merged_by("worst node"):
+        _set(merged, key, _most([_total(_values(node, key)) for node in nodes]))
     khz = _mean(_values(parts, "cpu.frequency_khz"), _values(parts, "cpu.total_s"))
     merged.cpu.frequency_khz = None if khz is None else round(khz)
     merged.commands = _commands(parts)
@@ -61,10 +64,16 @@ def merge_records(records: Iterable[StepRecord]) -> StepRecord:
     _merge_gpus(merged, parts)
     charged = [part.memory.hugetlb_charged for part in parts if part.memory.hugetlb_charged is not None]
     merged.memory.hugetlb_charged = any(charged) if charged else None
-    tasks = (replace(task, node=task.node or part.node or None) for part in parts for task in part.tasks)
-    merged.tasks = sorted(tasks, key=attrgetter("task_id"))
+    merged.tasks = sorted((_placed(task, part) for part in parts for task in part.tasks), key=attrgetter("task_id"))
+    merged.memory.peak_processes = copied(merged.memory.peak_processes)
     merged.quality.notes = list(dict.fromkeys(merged.quality.notes))
-    return copy.deepcopy(merged)
+    return merged
+
+
+def _placed(task: Usage, part: StepRecord) -> Usage:
+    task = copied(task)
+    task.node = task.node or part.node or None
+    return task
 
 
 def number_nodes(records: Iterable[StepRecord]) -> list[StepRecord]:
@@ -87,7 +96,7 @@ def _identity(parts: list[StepRecord]) -> StepRecord:
         job=_names(_values(parts, "job")) or "",
         step=_common(_values(parts, "step")) or "",
         node=_names(_values(parts, "node")) or "",
-        command=_common(_values(parts, "command")) or [],
+        command=list(_common(_values(parts, "command")) or ()),
         user=_common(_values(parts, "user")),
         uid=_common(_values(parts, "uid")),
         name=agreed(_values(parts, "name")),
@@ -96,9 +105,9 @@ def _identity(parts: list[StepRecord]) -> StepRecord:
         request=_request(parts),
         state=worst.state,
         reason=worst.reason,
-        exit=Exit() if worst.state in LIVE_STATES else worst.exit,
-        container=_common(_values(parts, "container")) or Container(),
-        oom=next(filter(None, _values(parts, "oom")), None),
+        exit=Exit() if worst.state in LIVE_STATES else copied(worst.exit),
+        container=copied(_common(_values(parts, "container"))) or Container(),
+        oom=copied(next(filter(None, _values(parts, "oom")), None)),
         **shared_identity(parts),
     )
 
@@ -140,8 +149,15 @@ def _quality(parts: list[StepRecord]) -> Quality:
 def _shared_sources(parts: list[StepRecord]) -> dict[str, Source]:
     """The weakest of each figure that all of them have."""
     each = _values(parts, "quality.sources")
-    shared = (key for key in each[0] if all(key in sources for sources in each))
-    return {key: max((sources[key] for sources in each), key=_SOURCES.index) for key in shared}
+    shared: dict[str, Source] = dict(each[0])
+    for sources in each:
+        if sources != shared:
+            shared = {
+                key: one if one == sources[key] else max(one, sources[key], key=_SOURCES.index)
+                for key, one in shared.items()
+                if key in sources
+            }
+    return shared
 
 
 def _label(part: StepRecord) -> str:
@@ -154,12 +170,12 @@ def _merge_levels(merged: StepRecord, parts: list[StepRecord]) -> None:
     live = _by_node([part for part in parts if part.state in LIVE_STATES]) or nodes
     for among, rules in ((nodes, ("peak", "limit")), (live, ("latest",))):
         orders = [(node, list(events(node))) for node in among]
-        for key in merged_by(*rules):
+        for key in _merged_by(*rules):
             if key not in PEAK_KEYS:
-                _set(merged, key, _total(_at_once(_values(node, key), order) for node, order in orders))
+                _set(merged, key, _total([_at_once(_values(node, key), order) for node, order in orders]))
     summed = [PEAK] if merge_peak(merged, nodes) else []
-    peaks = (key for key in merged_by("peak") if key not in PEAK_KEYS)
-    summed += (key for key in peaks if (bound := attrgetter(key)(merged)) and bound > max(_values(parts, key)))
+    peaks = (key for key in _merged_by("peak") if key not in PEAK_KEYS)
+    summed += (key for key in peaks if (bound := _getter(key)(merged)) and bound > max(_values(parts, key)))
     if summed:
         merged.quality.notes.append(
             f"these are upper bounds, sums of peaks that need not have coincided: {', '.join(summed)}"
@@ -170,7 +186,9 @@ def _merge_levels(merged: StepRecord, parts: list[StepRecord]) -> None:
 
 def _at_once(values: list[Any], order: list[Change]) -> Any:
     """The largest sum of the values of one node's parts, over those that were running at the same instant."""
-    return None if None in values else max(accumulate(values[at] * (1 if starts else -1) for at, starts, _ in order))
+    if None in values:
+        return None
+    return max(accumulate([values[at] if starts else -values[at] for at, starts, _ in order]))
 
 
 def _merge_times(merged: StepRecord, parts: list[StepRecord]) -> None:
@@ -280,7 +298,7 @@ def _groups(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def _values(parts: Iterable[object], key: str) -> list[Any]:
-    return list(map(attrgetter(key), parts))
+    return list(map(_getter(key), parts))
 
 
 def _set(record: StepRecord, key: str, value: object) -> None:
@@ -298,7 +316,8 @@ def _total(values: Iterable[Any]) -> Any:
     terms = list(values)
     if None in terms:
         return None
-    total = sum(terms) if all(isinstance(term, int) for term in terms) else round(math.fsum(terms), 9)
+    if not isinstance(total := sum(terms), int):
+        total = round(math.fsum(terms), 9)
     return total if total < 2**64 else None
 
 
