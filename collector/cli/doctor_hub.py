@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.history.courier import count_ended
-from jobacct.collector.history.hub_client import HubAddress, HubClient
+from jobacct.collector.history.hub_address import HubAddress
+from jobacct.collector.history.hub_client import HubClient
 from jobacct.collector.history.outbox import Outbox
 from jobacct.collector.launch.doctor import Check
 

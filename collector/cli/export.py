@@ -2,10 +2,10 @@
 
 import argparse
 import contextlib
-import importlib.util
 
+from jobacct.collector.cli.extras import require_duckdb
 from jobacct.collector.cli.past import add_source_arguments, open_history, source_settings
-from jobacct.collector.core.errors import InputError, UnavailableError
+from jobacct.collector.core.errors import InputError
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.hub_address import HubAddress
 from jobacct.collector.history.hub_client import HubClient
@@ -45,8 +45,7 @@ def _export_hub(address: HubAddress, path: str) -> None:
 
 
 def _export_history(args: argparse.Namespace) -> None:
-    if not importlib.util.find_spec("duckdb"):
-        raise UnavailableError("without a hub, export needs DuckDB", "install jobacct[hub]")
+    require_duckdb("without a hub, export")
     with replacing(args.parquet) as draft:
         with open_history(args, None, args.allusers) as history:  # it raises at its end if a part was away
             set_rows_aside(history.jobs(Selection()), draft)

@@ -13,7 +13,8 @@ from jobacct.collector.cli.past import add_source_arguments, count, open_history
 from jobacct.collector.cli.stderr import warn
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.units import parse_job_step
-from jobacct.collector.history.hub_client import HubAddress, HubClient
+from jobacct.collector.history.hub_address import HubAddress
+from jobacct.collector.history.hub_client import HubClient
 from jobacct.collector.host.output import OutputFile
 from jobacct.collector.host.users import uid_of
 from jobacct.collector.reports.sacct_filters import Filter, split_lists

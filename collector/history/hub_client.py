@@ -19,8 +19,6 @@ from jobacct.collector.history.journal import to_json
 from jobacct.collector.host import munge
 from jobacct.collector.host.users import uid_of
 
-__all__ = ["HubAddress", "HubClient"]
-
 _CONNECT_S = 10
 _PATIENCE_S = 330  # a little over the hub's limit for a query
 _IDLE_S = 20  # the hub closes a connection after 30

@@ -9,7 +9,8 @@ from typing import Any
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.history import journal
 from jobacct.collector.history.database import Selection
-from jobacct.collector.history.hub_client import HubAddress, HubClient
+from jobacct.collector.history.hub_address import HubAddress
+from jobacct.collector.history.hub_client import HubClient
 from jobacct.collector.history.hub_protocol import MOST_JOBS_A_REQUEST, MOST_RECORDS_A_REQUEST, from_text
 from jobacct.collector.history.jobs import Stored
 from jobacct.collector.history.places import Place
@@ -76,7 +77,7 @@ class HubSource:
                 pass
             some = [wanted, *itertools.islice(self._expected, MOST_RECORDS_A_REQUEST - 1)]
             asked = [dict(zip(("uid", "unverified", "name"), one, strict=True)) for one in some]
-            answer = self._ask("many-details", {"records": asked}).get("details", ())  # as many as fit
+            answer = self._ask("details", {"records": asked}).get("details", ())  # as many as fit
             self._fetched = dict(zip(some, answer, strict=False))
         packed = self._fetched.pop(wanted, None)
         return packed and journal.unpack(from_text(packed))

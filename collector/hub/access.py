@@ -12,7 +12,7 @@ from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError, JobacctError, UnavailableError
 from jobacct.collector.history import hub_protocol as protocol
 from jobacct.collector.host import munge
-from jobacct.collector.usage.scope import Scope
+from jobacct.collector.usage.scope import ReaderScope
 
 REQUESTS_A_SECOND, REQUESTS_IN_A_BURST, REQUESTS_AT_ONCE = 50, 500, 2
 _GROUPS_KEPT_S = 60
@@ -26,7 +26,7 @@ class ForbiddenError(InputError):
     pass
 
 
-class BusyError(UnavailableError):
+class TooBusyError(UnavailableError):
     pass
 
 
@@ -36,7 +36,7 @@ class Gate:
     def __init__(self, settings: Settings, certificate: bytes) -> None:
         self._socket, self._certificate = settings.munge_socket, certificate
         self._staff = [_staff_entry(word, settings.origins.get("hub_staff", "")) for word in settings.hub_staff]
-        self._scopes: dict[int, tuple[Scope, float]] = {}
+        self._scopes: dict[int, tuple[ReaderScope, float]] = {}
 
     def hello(self) -> str:
         return munge.encode(protocol.hub_proof(self._certificate), self._socket)
@@ -53,15 +53,15 @@ class Gate:
             raise UnknownPeerError("the MUNGE credential was made for something else than this hub")
         return uid
 
-    def scope(self, uid: int) -> Scope:
+    def scope(self, uid: int) -> ReaderScope:
         """Groups are those that the hub's host knows of, whatever the peer's process has."""
         if uid in (0, os.geteuid()):  # the hub's own user can read its file
-            return Scope(uid, everyone=True)
-        scope, until = self._scopes.get(uid, (Scope(uid), 0))
+            return ReaderScope(uid, everyone=True)
+        scope, until = self._scopes.get(uid, (ReaderScope(uid), 0))
         if self._staff and time.monotonic() >= until:
             gids = _groups_of(uid)
             granted = {account for gid, account in self._staff if gid in gids}
-            scope = Scope(uid, None in granted, frozenset(filter(None, granted)))
+            scope = ReaderScope(uid, None in granted, frozenset(filter(None, granted)))
             self._scopes[uid] = scope, time.monotonic() + _GROUPS_KEPT_S
         return scope
 
@@ -97,9 +97,9 @@ class Turns:
         now = time.monotonic()
         paid_until_s = max(self._paid_until_s.get(uid, now), now) + 1 / REQUESTS_A_SECOND
         if uid and self._running[uid] >= REQUESTS_AT_ONCE:
-            raise BusyError(f"a user may have {REQUESTS_AT_ONCE} requests at the hub at once", "wait for the others")
+            raise TooBusyError(f"a user may have {REQUESTS_AT_ONCE} requests at the hub at once", "wait for the others")
         if uid and paid_until_s > now + REQUESTS_IN_A_BURST / REQUESTS_A_SECOND:
-            raise BusyError(f"a user may make {REQUESTS_A_SECOND} requests a second", "slow down")
+            raise TooBusyError(f"a user may make {REQUESTS_A_SECOND} requests a second", "slow down")
         self._paid_until_s[uid] = paid_until_s
         self._running[uid] += 1
         try:

@@ -8,14 +8,14 @@ from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.hub.store import HubStore
 from jobacct.collector.usage import export_stream
 from jobacct.collector.usage.export_parquet import month_files
-from jobacct.collector.usage.scope import Scope
+from jobacct.collector.usage.scope import ReaderScope
 from jobacct.collector.usage.tables import TABLES
 
 _LONGEST_S = 1800
 _BYTES_A_VALUE = 8  # before compression
 
 
-def export(store: HubStore, scope: Scope, question: object) -> IO[bytes]:
+def export(store: HubStore, scope: ReaderScope, question: object) -> IO[bytes]:
     """All is written before any is sent, so a slow reader keeps no transaction open.
 
     An export stops before it has taken half of the free room, so that several still leave some for the nodes' records.

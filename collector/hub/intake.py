@@ -18,6 +18,8 @@ Refusals = list[tuple[int, str]]  # the index of a record, and the cause
 
 _MOST_AT_ONCE = 2000
 _CATCH_UP_S = 1.0
+# The hub is busy once records have come faster than this for long enough to be a burst ahead.
+_EASY_RECORDS_A_SECOND, _BURST_S = 200, 10
 
 
 class _Submission(NamedTuple):
@@ -56,32 +58,36 @@ class Intake:
         self._stopped = True
 
     def _run(self) -> None:
-        catch_up_at = 0.0
+        catch_up_at = eased_at = 0.0
         while not self._stopped:
-            taken, arrivals = self._take()
+            taken, arrivals = self._take(max(catch_up_at - time.monotonic(), 0))
+            now = time.monotonic()
+            eased_at = min(max(eased_at, now) + len(arrivals) / _EASY_RECORDS_A_SECOND, now + 2 * _BURST_S)
+            busy = eased_at > now + _BURST_S
             try:
                 if taken:
                     self._store.check_room()
                     with self._store.writing() as sql:
-                        self._keeper.keep(sql, arrivals)
+                        self._keeper.keep(sql, arrivals, busy)
                     self._tell(None)
                     while taken:
                         outcome, refusals = taken.pop()
                         outcome.set_result(refusals)
                 if time.monotonic() >= catch_up_at:
-                    catch_up_at = time.monotonic() + _CATCH_UP_S
                     with self._store.writing() as sql:
-                        self._keeper.catch_up(sql)
+                        is_behind = self._keeper.catch_up(sql, busy)
+                    catch_up_at = 0 if is_behind else time.monotonic() + _CATCH_UP_S
             except Exception as error:
+                catch_up_at = time.monotonic() + _CATCH_UP_S
                 self._tell(problem := describe_fault(error))
                 for outcome, _ in taken:
                     outcome.set_exception(UnavailableError(problem))
 
-    def _take(self) -> tuple[list[tuple["Future[Refusals]", Refusals]], list[Arrival]]:
+    def _take(self, patience_s: float) -> tuple[list[tuple["Future[Refusals]", Refusals]], list[Arrival]]:
         taken, arrivals = list[tuple[Future[Refusals], Refusals]](), list[Arrival]()
         while len(arrivals) < _MOST_AT_ONCE:
             try:
-                parcels, outcome = self._waiting.get(block=not taken, timeout=_CATCH_UP_S)
+                parcels, outcome = self._waiting.get(block=not taken, timeout=patience_s)
             except queue.Empty:
                 break
             if outcome.set_running_or_notify_cancel():

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Self
 
-from jobacct.collector.core.ending import check_times, standing, start_of
+from jobacct.collector.core.ending import check_times, end_of, standing, start_of
 from jobacct.collector.core.errors import InputError, describe_fault
-from jobacct.collector.core.identity import allocation_step
+from jobacct.collector.core.identity import ALLOCATION, allocation_step, family_of
+from jobacct.collector.core.nesting import is_slurms
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.history import journal
 from jobacct.collector.history.grouping import CLOCK_SLACK_S
@@ -23,7 +24,9 @@ from jobacct.collector.usage.duck import Cursor
 # A job's rows are made anew no sooner than this after the last time, so a wide job costs a small share of the hub.
 _RECORDS_A_SECOND_OF_REST = 100
 _REST_AFTER_FAULT_S = 3600
-_MOST_STALE_AT_ONCE = 500
+_MOST_STALE_AT_ONCE, _MOST_RECORDS_AT_ONCE = 500, 2000
+# A Slurm job's allocation follows its steps within a minute or so. A busy hub waits for it, and sums the job once.
+_FRESH_S, _LONGEST_WAIT_S = 600, 120
 _LONGEST_NAME = 256
 _NO_UID = 2**32 - 1
 
@@ -66,8 +69,9 @@ class Keeper:
 
     def __init__(self) -> None:
         self._resting: dict[JobKey, float] = {}  # until when
+        self._waiting: dict[JobKey, float] = {}  # for their allocations, and until when
 
-    def keep(self, sql: Cursor, arrivals: Sequence[Arrival]) -> None:
+    def keep(self, sql: Cursor, arrivals: Sequence[Arrival], busy: bool = False) -> None:
         best = {one.key: one for one in sorted(_not_removed(sql, arrivals), key=lambda one: one.rank)}
         now = time.monotonic()
         resting = {key.job for key in best if self._resting.get(key.job, 0) > now}
@@ -83,21 +87,28 @@ class Keeper:
         changed = {one.key.job for one in new}
         records = {key: Kept(data) for key, data in held.items()}
         records |= {one.key: Kept(one.parcel.record, one.outline) for one in new}
-        done = self._derive(sql, changed - resting, records, {key.job for key in held})
-        stale = changed - done - set(_stale(sql)) if changed - done else ()
-        duck.insert(sql, "stale", schema.COLUMNS["stale"], [schema.key_row(job) for job in stale])
+        waiting = _expecting_allocation([one for one in new if one.key.job not in resting], records) if busy else {}
+        self._waiting |= {job: now + _LONGEST_WAIT_S for job in waiting if job not in self._waiting}
+        done = self._derive(sql, changed - resting - waiting.keys(), records, {key.job for key in held})
+        stale = changed - done - set(schema.where(sql, "SELECT uid, job FROM stale", schema.among(changed - done)))
+        rows = [schema.key_row(job) | waiting.get(job, {}) for job in stale]
+        duck.insert(sql, "stale", schema.COLUMNS["stale"], rows)
 
-    def catch_up(self, sql: Cursor) -> None:
-        """Make the rows of the jobs that have rested."""
+    def catch_up(self, sql: Cursor, busy: bool = False) -> bool:
+        """Make the rows of the jobs that have rested, or waited. Returns whether more are due."""
         now = time.monotonic()
         self._resting = {job: until for job, until in self._resting.items() if until > now}
-        for job in [job for job in _stale(sql) if job not in self._resting][:_MOST_STALE_AT_ONCE]:
-            records = {key: Kept(data) for key, data in packed.of_jobs(sql, "records", [job]).items()}
-            if self._derive(sql, [job], records, [job]):
-                condition, values = schema.among([job])
-                sql.execute(f"DELETE FROM stale WHERE {condition}", values)
-            if time.monotonic() > now + 1:  # nodes are waiting
+        self._waiting = {job: until for job, until in self._waiting.items() if until > now and busy}
+        stale = sql.execute("SELECT uid, job FROM stale").fetchall()
+        due = [job for job in stale if job not in self._resting and job not in self._waiting]
+        query, jobs, count = "SELECT uid, job, count(*) FROM records", due[:_MOST_STALE_AT_ONCE], 0
+        sizes = {(uid, job): size for uid, job, size in schema.where(sql, query, schema.among(jobs), "GROUP BY ALL")}
+        for taken, job in enumerate(jobs, 1):
+            if (count := count + sizes.get(job, 0)) >= _MOST_RECORDS_AT_ONCE:  # nodes are waiting
+                jobs = jobs[:taken]
                 break
+        self._derive(sql, jobs, {key: Kept(data) for key, data in packed.of_jobs(sql, "records", jobs).items()}, jobs)
+        return len(jobs) < len(due)
 
     def _derive(
         self, sql: Cursor, jobs: Collection[JobKey], records: dict[RecordKey, Kept], known: Collection[JobKey]
@@ -108,6 +119,7 @@ class Keeper:
             by_job[key.job][key] = kept
         rows = {}
         for job in jobs:
+            self._waiting.pop(job, None)
             rest_s = len(by_job[job]) // _RECORDS_A_SECOND_OF_REST
             try:
                 rows[job] = runs.rows_of(job, runs.runs_of(by_job[job]))
@@ -117,11 +129,19 @@ class Keeper:
             if rest_s:
                 self._resting[job] = time.monotonic() + rest_s
         runs.replace_rows(sql, rows, known)
+        schema.where(sql, "DELETE FROM stale", schema.among(rows.keys() & known))
         return set(rows)
 
 
-def _stale(sql: Cursor) -> list[JobKey]:
-    return sql.execute("SELECT uid, job FROM stale").fetchall()
+def _expecting_allocation(new: Sequence[Arrival], records: Iterable[RecordKey]) -> dict[JobKey, dict[str, object]]:
+    """The jobs with a step of Slurm's that has just ended, and no allocation. Each has what `acct` finds it by."""
+    joined = {key.job for key in records if journal.step_of(key.name).startswith(ALLOCATION)}
+    found: dict[JobKey, dict[str, object]] = {}
+    for key, _, record, _ in new:
+        if key.job not in joined and is_slurms(record) and end_of(record) > time.time() - _FRESH_S:
+            family = family_of(record.array_job or record.het_job or "")
+            found[key.job] = {"family": family and int(family), "first_start_unix_s": start_of(record)}
+    return found
 
 
 def _is_better(new: Arrival, old: bytes, old_details_bytes: int) -> bool:
@@ -134,9 +154,8 @@ def _not_removed(sql: Cursor, arrivals: Sequence[Arrival]) -> Iterable[Arrival]:
     forgotten = dict(sql.execute("SELECT uid, max(until_unix_s) FROM forgotten GROUP BY uid").fetchall())
     folded, kept_since = defaultdict(list), schema.fact(sql, "kept_since_unix_s") or 0
     if old := {one.key.job for one in arrivals if start_of(one.outline) < kept_since + CLOCK_SLACK_S}:
-        condition, values = schema.among(old)
-        query = f"SELECT uid, job, unverified, first_start_unix_s, last_start_unix_s FROM folded WHERE {condition}"
-        for uid, job, unverified, first, last in sql.execute(query, values).fetchall():
+        query = "SELECT uid, job, unverified, first_start_unix_s, last_start_unix_s FROM folded"
+        for uid, job, unverified, first, last in schema.where(sql, query, schema.among(old)):
             folded[uid, job, unverified].append((first - CLOCK_SLACK_S, last))
     for one in arrivals:
         start, spans = start_of(one.outline), folded.get((*one.key.job, one.key.unverified), ())

@@ -43,7 +43,7 @@ class _Link:
     idle_since: float | None  # None while a known peer's request is served
 
 
-class Listener:
+class HubListener:
     """When it is full, the host with the most idle connections loses its oldest, so no peer can shut the others out."""
 
     def __init__(self, address: tuple[str, int]) -> None:

@@ -18,7 +18,7 @@ from jobacct.collector.hub.schema import JobKey
 from jobacct.collector.hub.store import HubStore
 from jobacct.collector.usage.duck import Cursor
 from jobacct.collector.usage.rows import stored_text
-from jobacct.collector.usage.scope import Scope
+from jobacct.collector.usage.scope import ReaderScope
 
 MOST_JOBS_LISTED = 1_000_000
 _DETAILS_BYTES_AT_ONCE = 8 << 20
@@ -39,24 +39,24 @@ class _IndexQuestion:
 
 
 @dataclass
-class _DetailsQuestion:
+class _RecordName:
     uid: int = 0
     name: str = ""
     unverified: bool = False
 
 
 @dataclass
-class _ManyDetailsQuestion:
-    records: list[_DetailsQuestion] = field(default_factory=list)
+class _DetailsQuestion:
+    records: list[_RecordName] = field(default_factory=list)
 
 
-def check_users(scope: Scope, uids: Collection[int] | None) -> None:
+def check_users(scope: ReaderScope, uids: Collection[int] | None) -> None:
     """An empty answer would pass for the truth."""
     if uids and not (scope.everyone or scope.accounts) and set(uids) != {scope.uid}:
         raise ForbiddenError("only root and the hub's staff can see the jobs of another user", "leave out the others")
 
 
-def index(store: HubStore, scope: Scope, plain: object) -> bytes:
+def index(store: HubStore, scope: ReaderScope, plain: object) -> bytes:
     """It may name more jobs than were asked for, but never one that is outside `scope`."""
     question = from_plain(_IndexQuestion, plain)
     check_users(scope, question.uids)
@@ -64,10 +64,12 @@ def index(store: HubStore, scope: Scope, plain: object) -> bytes:
     where, values = " AND ".join(text for text, _ in conditions), [one for _, its in conditions for one in its]
     ways = ["TRUE"]  # each a statement of its own, since DuckDB would read everything for an OR
     if question.jobs is not None:
-        ways = [schema.numbered("number", [*map(schema.number_of, question.jobs)])]
-        ways += [schema.numbered("family", [*map(schema.number_of, question.families)])] * bool(question.families)
+        ways = schema.ways_to(question.jobs) or ["FALSE"]
+        if question.families:
+            ways.append(schema.numbered("family", [schema.number_of(family)[1] for family in question.families]))
     columns = "run_id, uid, job, first_start_unix_s, records"
     runs = " UNION ".join(f"SELECT {columns} FROM jobs WHERE {way} AND {where}" for way in ways)
+    runs += f" UNION SELECT NULL, uid, job, first_start_unix_s, 1 FROM stale WHERE {_waiting(scope, question, ways)}"
     query = f"SELECT json_array(uid, job, min(first_start_unix_s), sum(records)) FROM ({runs}) GROUP BY uid, job"
     with store.reading() as sql:
         kept_since, parts, count = schema.fact(sql, "kept_since_unix_s"), [], 0
@@ -78,6 +80,14 @@ def index(store: HubStore, scope: Scope, plain: object) -> bytes:
     if count > MOST_JOBS_LISTED:
         raise InputError(f"over {MOST_JOBS_LISTED:,} jobs match", "ask for a shorter time, or use 'jobacct export'")
     return b'{"kept_since":%s,"jobs":[%s]}' % (json.dumps(kept_since).encode(), b",".join(parts))
+
+
+def _waiting(scope: ReaderScope, question: _IndexQuestion, ways: list[str]) -> str:
+    """Jobs that a busy hub has not summed yet. Their account is not known."""
+    conditions = ["first_start_unix_s IS NOT NULL", f"({' OR '.join(ways)})"]
+    for uids in None if scope.everyone else [scope.uid], question.uids:
+        conditions += [] if uids is None else [schema.numbered("uid", uids)]
+    return " AND ".join(conditions)
 
 
 def _conditions(question: _IndexQuestion) -> list[tuple[str, list[Any]]]:
@@ -100,7 +110,7 @@ def _conditions(question: _IndexQuestion) -> list[tuple[str, list[Any]]]:
     return found
 
 
-def rows(store: HubStore, scope: Scope, plain: Any) -> object:
+def rows(store: HubStore, scope: ReaderScope, plain: Any) -> object:
     jobs = plain.get("jobs") if isinstance(plain, dict) else None
     if not isinstance(jobs, list) or len(jobs) > MOST_JOBS_A_REQUEST or not all(map(_is_job_key, jobs)):
         raise InputError(f"jobs must be a list of up to {MOST_JOBS_A_REQUEST:,} pairs of a uid and an id")
@@ -113,18 +123,14 @@ def _is_job_key(pair: object) -> bool:
     return isinstance(pair, list) and [*map(type, pair)] == [int, str] and pair[1].isascii()
 
 
-def details(store: HubStore, scope: Scope, plain: object) -> object:
-    return {"details": _details(store, scope, [from_plain(_DetailsQuestion, plain)])[0]}
-
-
-def many_details(store: HubStore, scope: Scope, plain: object) -> object:
+def details(store: HubStore, scope: ReaderScope, plain: object) -> object:
     """The answer may end early, to bound its size, but it has the first."""
-    if len(records := from_plain(_ManyDetailsQuestion, plain).records) > MOST_RECORDS_A_REQUEST:
+    if len(records := from_plain(_DetailsQuestion, plain).records) > MOST_RECORDS_A_REQUEST:
         raise InputError(f"a request may name {MOST_RECORDS_A_REQUEST:,} records", "ask for fewer at a time")
     return {"details": _details(store, scope, records)}
 
 
-def _details(store: HubStore, scope: Scope, records: list[_DetailsQuestion]) -> list[str | None]:
+def _details(store: HubStore, scope: ReaderScope, records: list[_RecordName]) -> list[str | None]:
     keys = [RecordKey(one.uid, one.unverified, stored_text(one.name) or "") for one in records]
     with store.reading() as sql:
         whole, mixed = _sorted_out(sql, scope, {key.job for key in keys})
@@ -136,26 +142,26 @@ def _details(store: HubStore, scope: Scope, records: list[_DetailsQuestion]) -> 
     return [to_text(found.get(key)) for key in keys]
 
 
-def _visible(sql: Cursor, scope: Scope, jobs: set[JobKey]) -> dict[RecordKey, bytes]:
+def _visible(sql: Cursor, scope: ReaderScope, jobs: set[JobKey]) -> dict[RecordKey, bytes]:
     whole, mixed = _sorted_out(sql, scope, jobs)
     return packed.of_jobs(sql, "records", whole) | _of_accounts(sql, scope, mixed)
 
 
-def _sorted_out(sql: Cursor, scope: Scope, jobs: set[JobKey]) -> tuple[set[JobKey], set[JobKey]]:
+def _sorted_out(sql: Cursor, scope: ReaderScope, jobs: set[JobKey]) -> tuple[set[JobKey], set[JobKey]]:
     """The ids of which the reader may see all records, and those of which they may see some."""
     whole = {job for job in jobs if scope.everyone or job[0] == scope.uid}
     if not scope.accounts or not (others := jobs - whole):
         return whole, set()
-    (condition, values), (visible, its_values) = schema.among(others), scope.condition("jobs")
+    visible, its_values = scope.condition("jobs")
     is_current = "(uid, job) NOT IN (SELECT (uid, job) FROM stale)"
-    query = f"SELECT uid, job, coalesce({visible}, FALSE), {is_current} FROM jobs WHERE {condition}"
-    runs = sql.execute(query, [*its_values, *values]).fetchall()
+    query = f"SELECT uid, job, coalesce({visible}, FALSE), {is_current} FROM jobs"
+    runs = schema.where(sql, query, ((text, [*its_values, *values]) for text, values in schema.among(others)))
     some = {(uid, job) for uid, job, shown, _ in runs if shown}
     mixed = some & {(uid, job) for uid, job, shown, current in runs if not (shown and current)}
     return whole | (some - mixed), mixed
 
 
-def _of_accounts(sql: Cursor, scope: Scope, jobs: set[JobKey]) -> dict[RecordKey, bytes]:
+def _of_accounts(sql: Cursor, scope: ReaderScope, jobs: set[JobKey]) -> dict[RecordKey, bytes]:
     """An id may have had runs in several accounts, and a step's own record need not name one."""
     by_job: dict[JobKey, dict[RecordKey, Kept]] = defaultdict(dict)
     for key, data in packed.of_jobs(sql, "records", jobs).items():

@@ -11,7 +11,7 @@ from jobacct.collector.host import folders
 from jobacct.collector.hub.access import Gate
 from jobacct.collector.hub.intake import Intake
 from jobacct.collector.hub.join import HubJoiner
-from jobacct.collector.hub.listener import Listener
+from jobacct.collector.hub.listener import HubListener
 from jobacct.collector.hub.requests import ROUTES
 from jobacct.collector.hub.server import HubServer
 from jobacct.collector.hub.store import HubStore
@@ -23,7 +23,7 @@ def run_hub(settings: Settings, address: tuple[str, int], ready: Callable[[str],
     os.umask(0o077)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    listener = Listener(address)
+    listener = HubListener(address)
     gate = Gate(settings, listener.certificate)
     gate.hello()  # without munged nobody could be served
     with contextlib.ExitStack() as stack:

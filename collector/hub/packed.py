@@ -48,33 +48,27 @@ def plain_record(data: bytes) -> Any:
 
 
 def of_jobs(sql: Cursor, table: Table, jobs: Collection[JobKey]) -> dict[RecordKey, bytes]:
-    return _read(sql, table, *schema.among(jobs)) if jobs else {}
+    return _read(sql, table, schema.among(jobs))
 
 
 def named(sql: Cursor, table: Table, keys: Collection[RecordKey]) -> dict[RecordKey, bytes]:
-    return _read(sql, table, *_among(keys)) if keys else {}
+    return _read(sql, table, _among(keys))
 
 
 def sizes(sql: Cursor, table: Table, keys: Collection[RecordKey]) -> dict[RecordKey, int]:
-    if not keys:
-        return {}
-    condition, values = _among(keys)
-    query = f"SELECT uid, unverified, name, sum(octet_length(data)) FROM {table} WHERE {condition} GROUP BY ALL"
-    return {RecordKey(*key): size for *key, size in sql.execute(query, values).fetchall()}
+    query = f"SELECT uid, unverified, name, sum(octet_length(data)) FROM {table}"
+    return {RecordKey(*key): size for *key, size in schema.where(sql, query, _among(keys), "GROUP BY ALL")}
 
 
-def _read(sql: Cursor, table: Table, condition: str, values: list[object]) -> dict[RecordKey, bytes]:
-    query = f"SELECT uid, unverified, name, piece, data FROM {table} WHERE {condition}"
-    pieces = defaultdict(list)
-    for uid, unverified, name, piece, data in sql.execute(query, values).fetchall():
+def _read(sql: Cursor, table: Table, conditions: schema.Conditions) -> dict[RecordKey, bytes]:
+    query, pieces = f"SELECT uid, unverified, name, piece, data FROM {table}", defaultdict(list)
+    for uid, unverified, name, piece, data in schema.where(sql, query, conditions):
         pieces[RecordKey(uid, unverified, name)].append((piece, data))
     return {key: b"".join(data for _, data in sorted(its)) for key, its in pieces.items()}
 
 
 def remove(sql: Cursor, table: Table, keys: Collection[RecordKey]) -> None:
-    if keys:
-        condition, values = _among(keys)
-        sql.execute(f"DELETE FROM {table} WHERE {condition}", values)
+    schema.where(sql, f"DELETE FROM {table}", _among(keys))
 
 
 def add(sql: Cursor, table: Table, items: Iterable[tuple[RecordKey, StepRecord, bytes]]) -> None:
@@ -93,8 +87,6 @@ def _pieces(key: RecordKey, record: StepRecord, data: bytes) -> Iterator[dict[st
         yield row | {"piece": piece, "data": to_text(data[offset : offset + _PIECE_BYTES])}
 
 
-def _among(keys: Collection[RecordKey]) -> tuple[str, list[object]]:
-    numbers = schema.numbered("number", [schema.number_of(job_of(key.name)) for key in keys])
-    exactly = """concat_ws(' ', uid, unverified, name) IN (SELECT unnest(from_json(?, '["VARCHAR"]')))"""
-    listed = json.dumps([f"{uid} {str(unverified).lower()} {name}" for uid, unverified, name in keys])
-    return f"{numbers} AND {exactly}", [listed]
+def _among(keys: Collection[RecordKey]) -> schema.Conditions:
+    texts = (f"{uid} {str(unverified).lower()} {name}" for uid, unverified, name in keys)
+    return schema.matching((job_of(key.name) for key in keys), "uid, unverified, name", texts)

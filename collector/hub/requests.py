@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from jobacct.collector.hub import lookup, usage_request
 from jobacct.collector.hub.export_request import export
 from jobacct.collector.hub.store import HubStore
-from jobacct.collector.usage.scope import Scope
+from jobacct.collector.usage.scope import ReaderScope
 
 Lane = Literal["lookup", "scan", "export", "upkeep"]
 # Threads for each kind, so that a slow kind holds up no other.
@@ -18,7 +18,7 @@ LANES: dict[Lane, int] = {"lookup": 4, "scan": 3, "export": 1, "upkeep": 1}
 
 
 class Route(NamedTuple):
-    answer: Callable[[HubStore, Scope, Any], object]
+    answer: Callable[[HubStore, ReaderScope, Any], object]
     lane: Lane
     for_root: bool = False  # on the hub's own host
     takes_file: bool = False  # the body is no JSON, and `answer` gets the path of a scratch file that holds it
@@ -28,7 +28,6 @@ ROUTES = {
     "index": Route(lookup.index, "lookup"),
     "rows": Route(lookup.rows, "lookup"),
     "details": Route(lookup.details, "lookup"),
-    "many-details": Route(lookup.many_details, "lookup"),
     "usage": Route(usage_request.usage, "scan"),
     "export": Route(export, "export"),
 }

@@ -68,18 +68,16 @@ def rows_of(key: JobKey, runs: list[Job]) -> dict[str, list[FlatRow]]:
         rows["jobs"].append(row)
         rows["steps"] += step_rows(run)
         rows["nodes"] += node_rows(run, row)
-    number = schema.number_of(key[1])
+    column, number = schema.number_of(key[1])
     for row in itertools.chain(*rows.values()):
-        row["number"] = number
+        row[column] = number
     return rows
 
 
 def replace_rows(sql: Cursor, rows: Mapping[JobKey, dict[str, list[FlatRow]]], known: Collection[JobKey]) -> None:
     """Only the jobs that are `known` can have rows already."""
     for table in schema.DERIVED:
-        if old := rows.keys() & known:
-            condition, values = schema.among(old)
-            sql.execute(f"DELETE FROM {table} WHERE {condition}", values)
+        schema.where(sql, f"DELETE FROM {table}", schema.among(rows.keys() & known))
         new = [row for its_rows in rows.values() for row in its_rows[table]]
         for first in range(0, len(new), _ROWS_AN_INSERT):
             duck.insert(sql, table, schema.COLUMNS[table], new[first : first + _ROWS_AN_INSERT])

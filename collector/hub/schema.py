@@ -4,8 +4,10 @@ An index would have to fit in memory, and would keep DuckDB from reusing the roo
 """
 
 import json
+import re
 import zlib
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from jobacct.collector.core.errors import UnavailableError
@@ -17,8 +19,11 @@ from jobacct.collector.usage.tables import TABLES
 VERSION = 1
 
 JobKey = tuple[int, str]  # a uid and a job id
+Conditions = Iterable[tuple[str, list[object]]]  # each with its parameters
 
-_KEY = {"uid": "BIGINT", "job": "VARCHAR", "number": "BIGINT"}
+# A job is looked up by one of the last two, and the other is null. In one column, the two kinds of id would stretch
+# every row group's range over all ids.
+_KEY = {"uid": "BIGINT", "job": "VARCHAR", "number": "BIGINT", "word_number": "BIGINT"}
 # zlib-compressed JSON, cut into pieces, since DuckDB holds the values of 2,048 rows at a time, however long they are.
 _PACKED = _KEY | {"unverified": "BOOLEAN", "name": "VARCHAR", "start_unix_s": "DOUBLE", "end_unix_s": "DOUBLE"}
 _PACKED |= {"piece": "INTEGER", "data": "BLOB"}
@@ -33,12 +38,12 @@ COLUMNS: dict[str, dict[str, str]] = {
     "steps": {**TABLES["steps"], **_KEY},
     "nodes": {**TABLES["nodes"], **_KEY},
     "months": {**TABLES["months"]},
-    "stale": _KEY,  # jobs whose derived rows are yet to be made
+    # Jobs whose derived rows are yet to be made. Those that wait for their allocation have a start, for `acct`.
+    "stale": _KEY | {"family": "BIGINT", "first_start_unix_s": "DOUBLE"},
     "folded": _KEY | {"unverified": "BOOLEAN"} | _STARTS,  # runs that are in `months`, and must not be counted again
     "forgotten": {"uid": "BIGINT", "until_unix_s": "DOUBLE"},  # users whose earlier records are not to come back
     "facts": {"name": "VARCHAR", "value": "VARCHAR"},
 }
-_FIRST_UNNUMBERED = 1 << 40
 
 
 def prepare(sql: Cursor, what: str) -> None:
@@ -66,14 +71,18 @@ def set_fact(sql: Cursor, name: str, value: object) -> None:
     sql.execute("INSERT INTO facts VALUES (?, ?)", [name, json.dumps(value)])
 
 
-def number_of(job: str) -> int:
-    """What a job is looked up by. Several ids may share one."""
-    is_number = job.isascii() and job.isdigit() and len(job) < 13
-    return int(job) if is_number else _FIRST_UNNUMBERED + zlib.crc32(job.encode(errors="backslashreplace"))
+def number_of(job: str) -> tuple[str, int]:
+    """The column that a job is looked up by, and its value. Several ids may share one."""
+    if job.isascii() and job.isdigit() and len(job) < 13:
+        return "number", int(job)
+    if re.fullmatch("[0-9a-z]{10}", job):  # those that `jobacct run` makes rise with time too
+        return "word_number", int(job, 36)
+    return "word_number", zlib.crc32(job.encode(errors="backslashreplace"))
 
 
 def key_row(key: JobKey) -> dict[str, object]:
-    return {"uid": key[0], "job": key[1], "number": number_of(key[1])}
+    column, number = number_of(key[1])
+    return {"uid": key[0], "job": key[1], column: number}
 
 
 def numbered(column: str, numbers: Collection[int]) -> str:
@@ -81,8 +90,26 @@ def numbered(column: str, numbers: Collection[int]) -> str:
     return f"{column} IN ({', '.join(map(str, sorted(set(map(int, numbers))))) or 'NULL'})"
 
 
-def among(keys: Collection[JobKey]) -> tuple[str, list[object]]:
-    """The condition that a row is of one of these jobs, and its parameters."""
-    exactly = """concat(uid, ' ', job) IN (SELECT unnest(from_json(?, '["VARCHAR"]')))"""
-    listed = json.dumps([f"{uid} {job}" for uid, job in keys])
-    return f"{numbered('number', [number_of(job) for _, job in keys])} AND {exactly}", [listed]
+def ways_to(jobs: Iterable[str]) -> list[str]:
+    """A row of these ids meets one of the conditions. Each needs its own statement: for an OR, DuckDB reads all."""
+    numbers = defaultdict(list)
+    for column, number in map(number_of, jobs):
+        numbers[column].append(number)
+    return [numbered(column, its) for column, its in numbers.items()]
+
+
+def matching(jobs: Iterable[str], columns: str, keys: Iterable[str]) -> Conditions:
+    """For each way to the jobs, the condition that the columns, joined by spaces, are a key; and its parameters."""
+    exactly = f"""concat_ws(' ', {columns}) IN (SELECT unnest(from_json(t, '["VARCHAR"]')) FROM (SELECT ? AS t))"""
+    listed = json.dumps(list(keys))
+    return ((f"{way} AND {exactly}", [listed]) for way in ways_to(jobs))
+
+
+def among(keys: Collection[JobKey]) -> Conditions:
+    return matching((job for _, job in keys), "uid, job", (f"{uid} {job}" for uid, job in keys))
+
+
+def where(sql: Cursor, statement: str, conditions: Conditions, rest: str = "") -> list[Any]:
+    """Run a statement under each of the conditions. Returns all their rows."""
+    runs = (sql.execute(f"{statement} WHERE {condition} {rest}", values) for condition, values in conditions)
+    return [row for run in runs for row in run.fetchall()]

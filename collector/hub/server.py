@@ -17,9 +17,9 @@ from aiohttp import web
 from jobacct.collector.core.errors import InputError, JobacctError, describe_fault
 from jobacct.collector.history import hub_protocol as protocol
 from jobacct.collector.history.journal import to_json
-from jobacct.collector.hub.access import BusyError, ForbiddenError, Gate, Turns, UnknownPeerError
+from jobacct.collector.hub.access import ForbiddenError, Gate, TooBusyError, Turns, UnknownPeerError
 from jobacct.collector.hub.intake import Intake, parcels_in
-from jobacct.collector.hub.listener import IDLE_S, Listener
+from jobacct.collector.hub.listener import IDLE_S, HubListener
 from jobacct.collector.hub.requests import LANES, Route
 from jobacct.collector.hub.store import HubStore
 
@@ -33,11 +33,11 @@ class _TooLargeError(InputError):
     pass
 
 
-_STATUSES = {_TooLargeError: 413, ForbiddenError: 403, InputError: 400, UnknownPeerError: 401, BusyError: 429}
+_STATUSES = {_TooLargeError: 413, ForbiddenError: 403, InputError: 400, UnknownPeerError: 401, TooBusyError: 429}
 
 
 class HubServer:
-    def __init__(self, listener: Listener, store: HubStore, intake: Intake, routes: Mapping[str, Route], gate: Gate):
+    def __init__(self, listener: HubListener, store: HubStore, intake: Intake, routes: Mapping[str, Route], gate: Gate):
         self._listener, self._store, self._intake, self._routes, self._gate = listener, store, intake, routes, gate
         self._turns, self._waiting_bytes = Turns(), 0
         sizes = [*LANES.items(), ("munge", 4), ("groups", 2), ("files", 2)]
@@ -92,7 +92,7 @@ class HubServer:
     @contextlib.contextmanager
     def _room_for(self, size: int) -> Iterator[None]:
         if self._waiting_bytes + size > _MOST_WAITING_BYTES:
-            raise BusyError("more records are waiting than it has memory for")
+            raise TooBusyError("more records are waiting than it has memory for")
         self._waiting_bytes += size
         try:
             yield

@@ -10,7 +10,7 @@ from jobacct.collector.host.worker import Worker
 from jobacct.collector.hub import backup, retention, schema
 from jobacct.collector.hub.requests import Route
 from jobacct.collector.hub.store import HubStore
-from jobacct.collector.usage.scope import Scope
+from jobacct.collector.usage.scope import ReaderScope
 
 _PERIOD_S = 6 * 3600
 
@@ -36,25 +36,25 @@ class Upkeep:
             logging.info("%d old jobs are now only in the monthly totals", jobs)
         backup.erase_deleted(self._store)
 
-    def _expire_now(self, store: HubStore, scope: Scope, question: object) -> object:
+    def _expire_now(self, store: HubStore, scope: ReaderScope, question: object) -> object:
         if not (self._settings.hub_max_age_days or self._settings.hub_details_days):
             raise InputError("the hub keeps everything", "set hub_max_age_days or hub_details_days, and restart it")
         return retention.expire(store, self._settings)
 
 
-def _restore(store: HubStore, scope: Scope, path: str) -> object:
+def _restore(store: HubStore, scope: ReaderScope, path: str) -> object:
     logging.info("restoring a backup")
     return backup.restore(store, path)
 
 
-def _forget(store: HubStore, scope: Scope, question: Any) -> object:
+def _forget(store: HubStore, scope: ReaderScope, question: Any) -> object:
     if not isinstance(question, dict) or type(uid := question.get("uid")) is not int or not 0 <= uid < 2**32:
         raise InputError("that is not a uid")
     logging.info("forgetting uid %d", uid)
     return {"records": backup.forget(store, uid)}
 
 
-def _status(store: HubStore, scope: Scope, question: object) -> object:
+def _status(store: HubStore, scope: ReaderScope, question: object) -> object:
     queries = {
         "records": "count(*) FROM records WHERE piece = 0",
         "records_with_details": "count(*) FROM details WHERE piece = 0",

@@ -16,7 +16,7 @@ from jobacct.collector.core.errors import InputError
 from jobacct.collector.usage.dialects import Engine
 from jobacct.collector.usage.periods import time_text
 from jobacct.collector.usage.question import EFFICIENCIES, MOST_ROWS, Part, Question
-from jobacct.collector.usage.scope import Scope
+from jobacct.collector.usage.scope import ReaderScope
 from jobacct.collector.usage.statement import KEPT_KEYS, Statement, needs_details
 from jobacct.collector.usage.sums import sums_text
 from jobacct.collector.usage.tables import SUMS
@@ -29,7 +29,7 @@ _MOST_SUGGESTIONS = 20
 PEAK_CLASSES = [1 << power for power in range(24, 44)]  # from 16 MiB to 8 TiB
 
 
-def answer(engine: Engine, question: Question, scope: Scope) -> Answer:
+def answer(engine: Engine, question: Question, scope: ReaderScope) -> Answer:
     """The caller has checked the question."""
     return _Inquiry(engine, question, scope).answer()
 
@@ -39,7 +39,7 @@ def rows_of(found: Answer, part: Part) -> list[Row]:
 
 
 class _Inquiry:
-    def __init__(self, engine: Engine, question: Question, scope: Scope) -> None:
+    def __init__(self, engine: Engine, question: Question, scope: ReaderScope) -> None:
         self._engine, self._question, self._scope = engine, question, scope
         self._months = self._fetch(
             lambda sql: f"SELECT DISTINCT j.start_unix_s, j.end_unix_s FROM months j WHERE {sql.of_months()}"

@@ -49,5 +49,6 @@ def insert(sql: Cursor, table: str, columns: Mapping[str, str], rows: Sequence[F
     shape = json.dumps([{name: "VARCHAR" if kind == "BLOB" else kind for name, kind in columns.items()}])
     values = ", ".join(f"from_base64({name})" if kind == "BLOB" else name for name, kind in columns.items())
     text = json.dumps([{name: value for name, value in row.items() if value is not None} for row in rows])
-    source = f"SELECT unnest(from_json(?, {quoted(shape)}), max_depth := 2)"
+    # Given the parameter itself, the planner would do the parsing, and several times slower.
+    source = f"SELECT unnest(from_json(text, {quoted(shape)}), max_depth := 2) FROM (SELECT ? AS text)"
     sql.execute(f"INSERT INTO {table} ({', '.join(columns)}) SELECT {values} FROM ({source})", [text])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 
 from jobacct.collector.usage.duck import Cursor, quoted
 from jobacct.collector.usage.export_stream import MonthFile, chunks_of
-from jobacct.collector.usage.scope import Scope
+from jobacct.collector.usage.scope import ReaderScope
 from jobacct.collector.usage.tables import TABLES
 
 _FIRST_MONTH, _LAST_MONTH = (1970, 1), (9999, 12)
@@ -18,7 +18,7 @@ _FORMAT = "FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE 32768"
 
 
 def month_files(
-    sql: Cursor, scope: Scope, folder: str, before: Callable[[str, int], None] = lambda table, rows: None
+    sql: Cursor, scope: ReaderScope, folder: str, before: Callable[[str, int], None] = lambda table, rows: None
 ) -> Generator[MonthFile, None, None]:
     """Each file lies in `folder` while it is read. `before` is told of each, and may raise.
 
@@ -40,7 +40,7 @@ def month_files(
                     os.unlink(path)
 
 
-def _allowed(table: str, scope: Scope) -> tuple[str, list[object]]:
+def _allowed(table: str, scope: ReaderScope) -> tuple[str, list[object]]:
     """Steps and nodes go with their job, since a step's own record may name another account, or none."""
     if scope.everyone or table in ("jobs", "months"):
         return scope.condition(table)
@@ -53,7 +53,7 @@ def _moment(table: str) -> str:
     return "(start_unix_s + end_unix_s) / 2" if table == "months" else "end_unix_s"
 
 
-def _rows_by_month(sql: Cursor, table: str, scope: Scope) -> Counter[tuple[int, int]]:
+def _rows_by_month(sql: Cursor, table: str, scope: ReaderScope) -> Counter[tuple[int, int]]:
     allowed, parameters = _allowed(table, scope)
     day = f"CAST(floor(least(greatest({_moment(table)}, 0), {_LAST_SECOND})) AS BIGINT) // 86400"
     months = Counter[tuple[int, int]]()

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Scope(NamedTuple):
+class ReaderScope(NamedTuple):
     uid: int
     everyone: bool = False
     accounts: frozenset[str] = frozenset()  # whose jobs it sees beside its own
@@ -18,4 +18,4 @@ class Scope(NamedTuple):
         return f"({table}.uid = ? OR {table}.account IN ({marks}))", [self.uid, *sorted(self.accounts)]
 
 
-EVERYONE = Scope(0, everyone=True)
+EVERYONE = ReaderScope(0, everyone=True)

@@ -11,7 +11,7 @@ from jobacct.collector.core.record import LIVE_STATES
 from jobacct.collector.usage.dialects import Dialect
 from jobacct.collector.usage.question import Question
 from jobacct.collector.usage.rows import stored_text
-from jobacct.collector.usage.scope import Scope
+from jobacct.collector.usage.scope import ReaderScope
 
 # The keys that monthly totals keep too.
 KEPT_KEYS = {
@@ -51,7 +51,7 @@ def needs_details(question: Question) -> bool:
 class Statement:
     """`jobs` and `months` both go by `j`, and are read only under a condition that holds the scope."""
 
-    def __init__(self, dialect: Dialect, question: Question, scope: Scope, left_out: bool = False) -> None:
+    def __init__(self, dialect: Dialect, question: Question, scope: ReaderScope, left_out: bool = False) -> None:
         """With `left_out`, it reads only the unverified jobs."""
         self.dialect, self.question, self._scope, self._left_out = dialect, question, scope, left_out
         self._values: list[object] = []

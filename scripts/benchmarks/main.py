@@ -23,6 +23,7 @@ from benchmarks import (
     accuracy,
     collector,
     hook_time,
+    hub,
     in_guest,
     launch,
     node,
@@ -48,6 +49,7 @@ _TIMED: dict[str, Callable[[bool, Path], Table]] = {
     "memory": collector.measure_memory,
     "service": lambda quick, _: node.service(quick),
     "history": lambda quick, _: node.history(quick),
+    "hub": hub.measure,
 }
 _GROUPS = {"host": (*_TIMED, "accuracy"), "guest": in_guest.MEASURES}
 _ALL = (*_GROUPS["host"], *_GROUPS["guest"])

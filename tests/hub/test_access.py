@@ -18,7 +18,7 @@ from jobacct.collector.history.hub_client import HubClient
 from jobacct.collector.history.hub_protocol import Parcel
 from jobacct.collector.host import munge
 from jobacct.collector.hub import access, listener, lookup
-from jobacct.collector.usage.scope import Scope
+from jobacct.collector.usage.scope import ReaderScope
 from tests.support.history import allocation, jobacct, listed, slurm_step, step
 from tests.support.hub import keep, munged
 from tests.support.unprivileged import NOBODY, python_as_nobody
@@ -46,12 +46,16 @@ def nobody_asks(hub, *questions):
 
 def by_every_lookup(record):
     details = {"uid": record.uid, "name": journal.step_name(record), "unverified": False}
-    return ("index", {"jobs": [record.job]}), ("rows", {"jobs": [[record.uid, record.job]]}), ("details", details)
+    return (
+        ("index", {"jobs": [record.job]}),
+        ("rows", {"jobs": [[record.uid, record.job]]}),
+        ("details", {"records": [details]}),
+    )
 
 
 def is_shown(answers):
     index, rows, details = answers
-    assert bool(index["jobs"]) == bool(rows["rows"]) == bool(details["details"])
+    assert bool(index["jobs"]) == bool(rows["rows"]) == any(details["details"])
     return bool(index["jobs"])
 
 
@@ -68,7 +72,7 @@ def test_a_user_sees_their_own_jobs_and_staff_those_that_the_site_names(hub):
     refusals = nobody_asks(
         hub,
         ("records", protocol.submission([Parcel.of(own)])),
-        ("index", {"uids": [1000]}),
+        *((name, {"uids": [1000]}) for name in ("index", "usage")),
         *((name, {"uid": 1000}) for name in ("status", "backup", "restore", "forget", "expire")),
     )
     assert all("only root" in refusal for refusal in refusals), refusals
@@ -83,10 +87,10 @@ def test_an_accounts_staff_see_only_its_runs_of_a_reused_id(store):
     for one, account in zip(steps, ("physics", "biology"), strict=True):
         whole = allocation("7", listed("0"), start=one.start_unix_s - 1, uid=1000, account=account)
         keep(store, Parcel.of(one, DETAILS), whole)
-    scope = Scope(1001, accounts=frozenset(["physics"]))
+    scope = ReaderScope(1001, accounts=frozenset(["physics"]))
     rows = lookup.rows(store, scope, {"jobs": [[1000, "7"]]})["rows"]
     assert sorted(journal.start_in(name) for _, name, _ in rows) == [T, T + 1]
-    assert [bool(lookup.details(store, scope, by_every_lookup(one)[2][1])["details"]) for one in steps] == [True, False]
+    assert [any(lookup.details(store, scope, by_every_lookup(one)[2][1])["details"]) for one in steps] == [True, False]
 
 
 @contextlib.contextmanager
@@ -191,10 +195,10 @@ def test_idle_connections_shut_nobody_out(hub):
 def test_a_user_has_a_share_of_the_requests(monkeypatch):
     monkeypatch.setattr(access.time, "monotonic", lambda: 0)
     turns = access.Turns()
-    with turns.taken(1000), turns.taken(1000), turns.taken(1001), pytest.raises(access.BusyError, match="at once"):
+    with turns.taken(1000), turns.taken(1000), turns.taken(1001), pytest.raises(access.TooBusyError, match="at once"):
         turns.taken(1000).__enter__()
     served = 0
-    with pytest.raises(access.BusyError, match="a second"):
+    with pytest.raises(access.TooBusyError, match="a second"):
         while served < 1000:
             with turns.taken(0), turns.taken(1002):
                 served += 1

@@ -123,7 +123,7 @@ def test_a_user_sees_their_own_jobs_and_staff_see_others_as_root_does(hub):
 
     rows = hub.ask("rows", {"jobs": [[ANN, "1"], [BOB, "2"]]})["rows"]
     both = {"records": [{"uid": uid, "name": name} for uid, name, _ in sorted(rows)]}
-    seen = [call_as_user(uid, lambda: hub.ask("many-details", both)) for uid in (ANN, BOB, lead.pw_uid, staff.pw_uid)]
+    seen = [call_as_user(uid, lambda: hub.ask("details", both)) for uid in (ANN, BOB, lead.pw_uid, staff.pw_uid)]
     assert [[*map(bool, answer["details"])] for answer in seen] == [[1, 0], [0, 1], [1, 0], [1, 1]]
 
 
@@ -143,7 +143,7 @@ def test_many_users_and_a_wide_job_take_few_requests(hub):
     assert (len(out.split()), made) == (102, {"index": 1, "rows": 1})
     for job, count, fetches in ("wide", 90, 1), ("large", 3, 2):
         out, made = requests("tree", job, "--json")
-        assert (len(json.loads(out)["commands"]), made["many-details"]) == (count, fetches)
+        assert (len(json.loads(out)["commands"]), made["details"]) == (count, fetches)
 
 
 def test_a_query_that_reaches_back_to_what_the_hub_has_dropped_says_so(monkeypatch):

@@ -19,7 +19,8 @@ import pytest
 from jobacct.collector.config import load_settings
 from jobacct.collector.core.ending import Exits, Unwatched, conclude
 from jobacct.collector.history import courier, hub_protocol, journal
-from jobacct.collector.history.hub_client import HubAddress, HubClient
+from jobacct.collector.history.hub_address import HubAddress
+from jobacct.collector.history.hub_client import HubClient
 from jobacct.collector.history.hub_delivery import HubDelivery
 from jobacct.collector.history.journal import Policy, policy_from, policy_of
 from jobacct.collector.history.sender import Sender

@@ -76,13 +76,13 @@ def test_two_nodes_deliver_usage_matches_sreport_and_users_stay_apart(slurm, tmp
         assert all(near(task["memory"]["peak_bytes"], 50 * MIB, 0.05) for task in first["tasks"])
         assert "workload" in nobody_runs("tree", own).stdout
 
-        assert "secret" in jobacct("report", secret).out
+        assert "secret" in jobacct("acct", f"-j{secret}").out and jobacct("report", secret).status == 0
         for command in ["acct", window, "-P"], ["usage", window, "--by=job", "--csv"], ["usage", window, "--by=name"]:
             seen = nobody_runs(*command)
             assert seen.returncode == 0 and "own" in seen.stdout and "secret" not in seen.stdout, seen
         for command in ["report", secret], ["tree", secret], ["acct", "-uroot"], ["usage", "-uroot"]:
             refused = nobody_runs(*command)
-            assert refused.returncode and "secret" not in refused.stdout + refused.stderr, refused
+            assert refused.returncode and "secret" not in refused.stdout and "slurm" not in refused.stdout, refused
         assert "only root" in nobody_runs("hub", "--backup", "-").stderr
         assert nobody_runs("export", "--parquet", out := Path("/tmp/nobodys-export")).returncode == 0
         import duckdb

@@ -224,7 +224,8 @@ def test_the_hub_answers_as_the_history_does_and_keeps_users_apart(hub):
     seen = nobody_runs("usage", "--by", "user,name", "--json")
     assert [(row["user"], row["name"], row["cpu_s"]) for row in json.loads(seen.stdout)] == [("nobody", "theirs", 3)]
     assert "left out: 1 job " in seen.stderr
-    assert nobody_runs("usage", "-u", "root", "--json").stdout == "[]\n"
+    refused = nobody_runs("usage", "-u", "root", "--json")
+    assert (refused.stdout, "can see the jobs of another user" in refused.stderr) == ("", True)
     with pytest.raises(InputError, match="to sort by"):
         hub.ask("usage", {"sort": "uid"})
 

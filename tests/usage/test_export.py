@@ -27,7 +27,7 @@ from jobacct.collector.usage import export_local, export_stream
 from jobacct.collector.usage.export_folder import replacing
 from jobacct.collector.usage.export_stream import MonthFile
 from jobacct.collector.usage.rows import stored_text
-from jobacct.collector.usage.scope import EVERYONE, Scope
+from jobacct.collector.usage.scope import EVERYONE, ReaderScope
 from jobacct.collector.usage.tables import FIGURE_COLUMNS, TABLES
 from tests.support.history import HOSTILE, MIB, allocation, jobacct, listed, slurm_step, step, store
 from tests.support.hub import nobody_runs
@@ -325,7 +325,7 @@ def test_steps_and_nodes_go_with_their_job(kept, out):
             sql.execute("UPDATE jobs SET account = ? WHERE run_id = ?", [account, run_id])
         sql.execute("UPDATE steps SET account = 'physics' WHERE run_id = 3")
     with (
-        export_request.export(kept, Scope(7, accounts=frozenset(["physics"])), {}) as stream,
+        export_request.export(kept, ReaderScope(7, accounts=frozenset(["physics"])), {}) as stream,
         replacing(str(out)) as draft,
     ):
         draft.add(export_stream.receive(stream))

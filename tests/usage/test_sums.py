@@ -10,7 +10,7 @@ from jobacct.collector.usage import answer, sums
 from jobacct.collector.usage.dialects import duckdb_engine
 from jobacct.collector.usage.months import fold_months
 from jobacct.collector.usage.question import KEYS, PERCENTILES, Question
-from jobacct.collector.usage.scope import Scope
+from jobacct.collector.usage.scope import ReaderScope
 from jobacct.collector.usage.sqlite_engine import sqlite_engine
 from jobacct.collector.usage.tables import SUMS
 from tests.usage.flat import ALL_PARTS, DAY, GIB, HOUR, alike, asked, at, drawn_rows, duck_engine, duck_holding, job
@@ -181,7 +181,7 @@ def test_a_question_that_totals_cannot_answer_names_the_date():
                 asked(engine, **question)
         other_zone = Question(by=["month"], month_edges=[int(at(f"2026-0{n}-01")) - HOUR for n in (1, 2, 3)])
         with pytest.raises(InputError, match="details exist from"):
-            answer.answer(engine, other_zone, Scope(1))
+            answer.answer(engine, other_zone, ReaderScope(1))
         assert picked(engine, "cpu_s", by=["name"], since=at("2026-02-01")) == [(2,)]
         by_id = asked(engine, jobs=["1", "2"])
         assert (by_id.parts["rows"][0]["cpu_s"], by_id.details_since) == (2, at("2026-02-01"))
@@ -191,7 +191,7 @@ def test_a_question_that_totals_cannot_answer_names_the_date():
 
 
 @pytest.mark.parametrize(
-    "scope", [Scope(1), Scope(1, accounts=frozenset(["a"])), Scope(9)], ids=["own", "staff", "none"]
+    "scope", [ReaderScope(1), ReaderScope(1, accounts=frozenset(["a"])), ReaderScope(9)], ids=["own", "staff", "none"]
 )
 def test_no_part_of_an_answer_depends_on_jobs_outside_the_scope(scope):
     def everything(rows):
