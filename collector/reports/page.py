@@ -2,18 +2,15 @@
 
 from typing import Any
 
-import jinja2
-from markupsafe import Markup
-
 from jobacct.collector.core.ending import wall_s
 from jobacct.collector.core.identity import job_label
 from jobacct.collector.core.record import StepRecord
-from jobacct.collector.core.text import printable
 from jobacct.collector.history.details import Details
 from jobacct.collector.reports import charts, device_tables, figures
 from jobacct.collector.reports.analysis import Analysis
 from jobacct.collector.reports.cost import name_of
 from jobacct.collector.reports.lanes import spans
+from jobacct.collector.reports.templates import templates_of
 from jobacct.collector.reports.timeline import timeline
 from jobacct.collector.reports.tree_text import bytes_cell, seconds_cell
 
@@ -21,11 +18,6 @@ _COLOURS = 7
 _MOST_COMMANDS = 15
 _MOST_FILESYSTEMS = 12
 _MOST_STEPS = 200
-
-
-def _as_text(value: object) -> object:
-    """Every value that the template prints comes through here, and is then escaped as HTML."""
-    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _panel(record: StepRecord, details: Details) -> dict[str, Any]:
@@ -43,14 +35,7 @@ def _panel(record: StepRecord, details: Details) -> dict[str, Any]:
 
 
 def render_page(analysis: Analysis) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("jobacct.collector.reports", "."),
-        autoescape=True,
-        finalize=_as_text,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = templates_of("reports")
     environment.filters.update(seconds=seconds_cell, bytes=bytes_cell, name=name_of, grouped="{:,}".format)
     job, commands = analysis.job, analysis.commands
     return environment.get_template("page.html.j2").render(

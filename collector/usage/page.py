@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from functools import partial
 
-import jinja2
-from markupsafe import Markup
-
-from jobacct.collector.core.text import clipped, printable
+from jobacct.collector.core.text import clipped
 from jobacct.collector.reports.figures import Headline, energy_text
+from jobacct.collector.reports.templates import templates_of
 from jobacct.collector.usage import bars, text
 from jobacct.collector.usage.answer import Row
 from jobacct.collector.usage.overview import Overview
@@ -20,14 +18,7 @@ _TITLES = {"cpu_s": "CPU time", "memory_byte_s": "memory", "gpu_s": "GPU time"}
 
 
 def render_usage(found: Overview) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(f"jobacct.collector.{p}", ".") for p in ("usage", "reports")]),
-        autoescape=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = templates_of("usage", "reports")
     rows, columns = found.parts["rows"][:_MOST_ROWS], text.columns_for(found.total, "job" in found.question.by)
     return environment.get_template("usage.html.j2").render(
         found=found,

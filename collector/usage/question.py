@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from typing import Literal, Self
 
+from jobacct.collector.core.ending import LATEST_TIME
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.labels import MOST_TAGS
 from jobacct.collector.core.plain import from_plain
@@ -17,7 +18,7 @@ MOST_ITEMS = 10_000  # in all the filters together
 MOST_PERIODS = 4_000
 MOST_ROWS = 100_000
 LONGEST_ITEM = 1024
-_EARLIEST_TIME, _LATEST_TIME = -2.3e9, 250e9  # the years 1897 and 9892; dates end with 9999
+_EARLIEST_TIME = -2.3e9  # the year 1897
 
 KEYS = ("user", "account", "partition", "name", "tag", "node", "day", "month", "cluster", "qos", "state", "job")
 PERIODS = ("day", "month")
@@ -121,7 +122,7 @@ class Question:
             if len(edges) == 1 or any(start >= end for start, end in pairwise(edges)):
                 raise InputError(f"{period}_edges must be two or more times, in rising order")
         times = [self.since or 0, self.until or 0, *self.edges("day"), *self.edges("month")]
-        if not all(_EARLIEST_TIME < time < _LATEST_TIME for time in times):
+        if not all(_EARLIEST_TIME < time < LATEST_TIME for time in times):
             raise InputError("a time is out of range", "give one between the years 1900 and 9000")
         if self.since is not None and self.until is not None and self.since > self.until:
             raise InputError("--starttime is after --endtime", "swap them")
