@@ -8,10 +8,10 @@ from jobacct.collector.usage.statement import KEPT_KEYS, overlaps, share, with_p
 from jobacct.collector.usage.tables import SUMS
 
 
-def fold_months(sql: Cursor, before: float) -> None:
+def fold_months(sql: Cursor, before: float, among: str = "jobs") -> None:
     """Add to `months` the jobs with `end_unix_s < before`, which the caller deletes in the same transaction.
 
-    `before` is the start of a month, in this process's time zone.
+    `before` is the start of a month, in this process's time zone. Only the run ids of the table `among` are taken.
     """
     [(first,)] = sql.execute("SELECT min(start_unix_s) FROM jobs WHERE end_unix_s < ?", [before]).fetchall()
     if first is None:
@@ -25,6 +25,6 @@ def fold_months(sql: Cursor, before: float) -> None:
     sql.execute(
         f"INSERT INTO months ({', '.join(columns)}) {with_periods(edges_of('month', first, before))}"
         f" SELECT {', '.join(columns.values())} FROM jobs j JOIN periods p ON {overlaps('p.since', 'p.until')}"
-        f" WHERE j.end_unix_s < ? GROUP BY {', '.join(groups)}",
+        f" WHERE j.end_unix_s < ? AND j.run_id IN (SELECT run_id FROM {among}) GROUP BY {', '.join(groups)}",
         [before],
     )
