@@ -24,7 +24,7 @@ jobacct hub --import --spool /shared/jobacct
 jobacct hub --backup /backup/jobacct.duckdb
 """
 
-_SETTINGS = ("hub", "hub_user", "munge_socket", "hub_dir", "hub_staff", "hub_details_days", "hub_max_age_days")
+_OWN_SETTINGS = ("hub_dir", "hub_staff", "hub_details_days", "hub_max_age_days", "sacct_period")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--forget", metavar="USER", help="erase all of one user's records and totals")
     add("--expire", action="store_true", help="apply its retention now")
     parser.add_argument("-a", "--allusers", action="store_true", help="with --import, also mount and read every home")
-    add_options(parser, *_SETTINGS, "spool", "sacct_period")
+    add_options(parser, "hub", "hub_user", "munge_socket", "spool", *_OWN_SETTINGS)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -48,12 +48,16 @@ def main(args: argparse.Namespace) -> int:
     settings = load_settings(vars(args))
     if not (args.status or args.imports or args.expire) and {args.backup, args.restore, args.forget} == {None}:
         return _serve(settings, args.listen)
+    for name in (name for name in _OWN_SETTINGS if getattr(args, name) is not None):
+        raise InputError(
+            f"--{name.replace('_', '-')} cannot change a hub that runs", f"set {name} and restart it"
+        )
     if not (address := HubAddress.of(settings)):
         raise InputError("no hub is named", "give --hub HOST:PORT, or set hub in the configuration")
     if args.imports:
         from jobacct.collector.cli.hub_import import import_history
 
-        return import_history(settings, args.allusers)
+        return import_history(address, settings.spool, args.allusers)
     with contextlib.closing(HubClient(address, patience_s=None)) as hub:
         if args.status:
             print(json.dumps(hub.ask("status", {}), indent=2))
@@ -92,7 +96,10 @@ def _serve(settings: Settings, listen: tuple[str, int] | None) -> int:
 
 def _back_up(hub: HubClient, path: str) -> None:
     os.umask(0o077)
-    with OutputFile(path) as output:
+    folder = os.path.realpath(os.path.dirname(hub.ask("status", {})["file"]))
+    if os.path.commonpath([folder, os.path.realpath(path)]) == folder:
+        raise InputError(f"{path!r} is in the hub's own folder", "name a file elsewhere, at best on another disk")
+    with OutputFile(path, keep_permissions=False) as output:
         try:
             with hub.answer("backup", b"{}") as response:
                 shutil.copyfileobj(response, output.stream)

@@ -4,8 +4,7 @@ import contextlib
 import os
 
 from jobacct.collector.cli.stderr import warn
-from jobacct.collector.config import Settings
-from jobacct.collector.core.errors import InputError, UnavailableError
+from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.history.delivery import Outgoing
 from jobacct.collector.history.hub_address import HubAddress
 from jobacct.collector.history.hub_delivery import HubDelivery
@@ -13,14 +12,12 @@ from jobacct.collector.history.source import Stores
 from jobacct.collector.history.store import Problem
 
 
-def import_history(settings: Settings, every_home: bool) -> int:
+def import_history(address: HubAddress, spool: str | None, every_home: bool) -> int:
     """It changes no store, so repeating it is harmless. The status is 1 if the hub refused a record."""
-    if not (address := HubAddress.of(settings)):
-        raise InputError("no hub is named", "give --hub HOST:PORT, or set hub in the configuration")
     if os.geteuid():
         raise UnavailableError("the hub takes records only from root", "use sudo")
     problems: list[Problem] = []
-    views = Stores(None, settings.spool, every_home, problems).views.values()
+    views = Stores(None, spool, every_home, problems).views.values()
     with contextlib.closing(HubDelivery(address, warn)) as hub:
         try:
             hub.deliver(Outgoing(record, details) for view in views for record, details in view.finished())

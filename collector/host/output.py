@@ -20,8 +20,8 @@ class OutputFile:
     cannot redirect the write, and a killed collector leaves nothing behind.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
+    def __init__(self, path: str | os.PathLike[str], keep_permissions: bool = True) -> None:
+        self.path, self._keeps_permissions = os.fspath(path), keep_permissions
         self._folder: int | None = None
         self._draft_name: str | None = None
         try:
@@ -62,7 +62,8 @@ class OutputFile:
             self.stream.write(data)
             self.stream.flush()
             if self._folder is not None:
-                self._keep_permissions()
+                if self._keeps_permissions:
+                    self._keep_permissions()
                 if self._draft_name is None:
                     self._draft_name = _draft_name()
                     os.link(f"/proc/self/fd/{self.stream.fileno()}", self._draft_name, dst_dir_fd=self._folder)

@@ -66,7 +66,7 @@ class Intake:
             busy = eased_at > now + _BURST_S
             try:
                 if taken:
-                    self._store.check_room()
+                    self._store.check_room_for_records()
                     with self._store.writing() as sql:
                         self._keeper.keep(sql, arrivals, busy)
                     self._tell(None)
@@ -75,13 +75,14 @@ class Intake:
                         outcome.set_result(refusals)
                 if time.monotonic() >= catch_up_at:
                     with self._store.writing() as sql:
-                        is_behind = self._keeper.catch_up(sql, busy)
+                        is_behind = self._keeper.stale.catch_up(sql, busy)
                     catch_up_at = 0 if is_behind else time.monotonic() + _CATCH_UP_S
             except Exception as error:
                 catch_up_at = time.monotonic() + _CATCH_UP_S
                 self._tell(problem := describe_fault(error))
                 for outcome, _ in taken:
                     outcome.set_exception(UnavailableError(problem))
+        self._keeper.stale.close()
 
     def _take(self, patience_s: float) -> tuple[list[tuple["Future[Refusals]", Refusals]], list[Arrival]]:
         taken, arrivals = list[tuple[Future[Refusals], Refusals]](), list[Arrival]()

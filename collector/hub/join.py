@@ -20,7 +20,7 @@ from jobacct.collector.service.sacct_jobs import MOST_JOBS_A_CALL, allocations, 
 _ENDED = "BF,CA,CD,DL,F,NF,OOM,PR,RQ,RS,RV,TO"
 # After an outage, slurmdbd answers before slurmctld has told it all. So a time is asked about for this long at least.
 _LOOK_BACK_S = 3600
-_MOST_OLDER_A_PERIOD = 5000
+_MOST_OLDER_A_PERIOD, _MOST_TRIED_AGAIN = 5000, 10
 
 
 class HubJoiner:
@@ -31,6 +31,7 @@ class HubJoiner:
         self._answering_since: float | None = None
         self._most_jobs = MOST_JOBS_A_CALL
         self._problem: str | None = None
+        self._aside: list[str] = []  # the jobs that sacct fails on, each by itself
 
     def start(self) -> None:
         if self._settings.sacct_period:
@@ -58,15 +59,18 @@ class HubJoiner:
         now = int(time.time())
         with self._store.reading() as sql:
             since, asked_until = (schema.fact(sql, name) for name in ("joined_until_unix_s", "asked_until_unix_s"))
+            self._aside = schema.fact(sql, "jobs_set_aside") or []
         if since is None:  # what ended before the hub's first start is joined only if a node has a record of it
             self._note("joined_until_unix_s", since := now)
         for first in range(since, now + 1, DAY_S):
             self._keep(sacct, self._ended(sacct, first, min(first + DAY_S, now)))
         self._join_older(sacct, since, asked_until or 0)
+        self._most_jobs = min(2 * self._most_jobs, MOST_JOBS_A_CALL)
         self._answering_since = self._answering_since or now
         if now - self._answering_since >= _LOOK_BACK_S:
             self._note("joined_until_unix_s", max(since, int(self._answering_since)))
             self._answering_since = now
+            self._try_again(sacct)
 
     def _ended(self, sacct: Sacct, since: int, until: int) -> Iterable[str]:
         """The jobs that ran, ended in this time, and are not joined."""
@@ -97,23 +101,44 @@ class HubJoiner:
             self._note("asked_until_unix_s", found[-1][1])
 
     def _keep(self, sacct: Sacct, jobs: Iterable[str]) -> None:
-        """A failure halves the next call, since one job may be its cause. That job then fails alone."""
-        rest, failure = iter(jobs), None
+        """A failure halves the next call, since one job may be its cause. One that fails alone is set aside."""
+        rest, failure = (job for job in jobs if job not in self._aside), None
         while batch := frozenset(itertools.islice(rest, self._most_jobs)):
             try:
-                runs = [Parcel.of(run) for run in allocations(sacct, batch) if is_settled(run, time.time())]
+                runs = _runs(sacct, batch)
             except UnavailableError as error:
                 self._most_jobs = max(len(batch) // 2, 1)
+                if len(batch) == 1:
+                    logging.warning("job %s is not joined, and is tried again each hour: %s", *batch, error.cause)
+                    self._set_aside([*self._aside, *batch])
                 if failure:
                     raise
                 failure = error
                 continue
-            for _, cause in self._intake.submit(runs).result() if runs else ():
-                logging.warning("Slurm's account of a job was left out: %s", cause)
+            self._submit(runs)
         if failure:
             raise failure
-        self._most_jobs = min(2 * self._most_jobs, MOST_JOBS_A_CALL)
 
-    def _note(self, name: str, value: float) -> None:
+    def _try_again(self, sacct: Sacct) -> None:
+        for job in self._aside[:_MOST_TRIED_AGAIN]:
+            try:
+                self._submit(_runs(sacct, frozenset([job])))
+                self._set_aside(self._aside[1:])
+            except UnavailableError:
+                self._set_aside([*self._aside[1:], job])
+
+    def _submit(self, runs: list[Parcel]) -> None:
+        for _, cause in self._intake.submit(runs).result() if runs else ():
+            logging.warning("Slurm's account of a job was left out: %s", cause)
+
+    def _set_aside(self, jobs: list[str]) -> None:
+        self._note("jobs_set_aside", jobs)
+        self._aside = jobs
+
+    def _note(self, name: str, value: object) -> None:
         with self._store.writing() as sql:
             schema.set_fact(sql, name, value)
+
+
+def _runs(sacct: Sacct, jobs: frozenset[str]) -> list[Parcel]:
+    return [Parcel.of(run) for run in allocations(sacct, jobs) if is_settled(run, time.time())]

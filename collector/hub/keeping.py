@@ -1,15 +1,12 @@
 """Which records the hub keeps. The outcome is the same in whatever order they come, and however often."""
 
-import logging
-import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
-from jobacct.collector.core.ending import check_times, end_of, standing, start_of
-from jobacct.collector.core.errors import InputError, describe_fault
-from jobacct.collector.core.identity import ALLOCATION, allocation_step, family_of
-from jobacct.collector.core.nesting import is_slurms
+from jobacct.collector.core.ending import check_times, standing, start_of
+from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.identity import allocation_step
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.history import journal
 from jobacct.collector.history.grouping import CLOCK_SLACK_S
@@ -17,16 +14,9 @@ from jobacct.collector.history.hub_protocol import LARGEST_DETAILS, Parcel
 from jobacct.collector.hub import packed, runs, schema
 from jobacct.collector.hub.packed import RecordKey
 from jobacct.collector.hub.runs import Kept
-from jobacct.collector.hub.schema import JobKey
-from jobacct.collector.usage import duck
+from jobacct.collector.hub.stale import StaleJobs
 from jobacct.collector.usage.duck import Cursor
 
-# A job's rows are made anew no sooner than this after the last time, so a wide job costs a small share of the hub.
-_RECORDS_A_SECOND_OF_REST = 100
-_REST_AFTER_FAULT_S = 3600
-_MOST_STALE_AT_ONCE, _MOST_RECORDS_AT_ONCE = 500, 2000
-# A Slurm job's allocation follows its steps within a minute or so. A busy hub waits for it, and sums the job once.
-_FRESH_S, _LONGEST_WAIT_S = 600, 120
 _LONGEST_NAME = 256
 _NO_UID = 2**32 - 1
 
@@ -68,15 +58,13 @@ class Keeper:
     """Each call is a part of the caller's transaction. For one thread."""
 
     def __init__(self) -> None:
-        self._resting: dict[JobKey, float] = {}  # until when
-        self._waiting: dict[JobKey, float] = {}  # for their allocations, and until when
+        self.stale = StaleJobs()
 
     def keep(self, sql: Cursor, arrivals: Sequence[Arrival], busy: bool = False) -> None:
         best = {one.key: one for one in sorted(_not_removed(sql, arrivals), key=lambda one: one.rank)}
-        now = time.monotonic()
-        resting = {key.job for key in best if self._resting.get(key.job, 0) > now}
-        held = packed.of_jobs(sql, "records", {key.job for key in best} - resting)
-        held |= packed.named(sql, "records", [key for key in best if key.job in resting])
+        at_once = set() if busy else self.stale.rested({key.job for key in best})
+        held = packed.of_jobs(sql, "records", at_once)
+        held |= packed.named(sql, "records", [key for key in best if key.job not in at_once])
         sizes = packed.sizes(sql, "details", best.keys() & held.keys())
         new = [one for key, one in best.items() if key not in held or _is_better(one, held[key], sizes.get(key, 0))]
         packed.remove(sql, "records", [one.key for one in new if one.key in held])
@@ -84,64 +72,11 @@ class Keeper:
         detailed = [(one.key, one.outline, one.parcel.details) for one in new if one.parcel.details]
         packed.remove(sql, "details", [key for key, *_ in detailed if key in sizes])
         packed.add(sql, "details", detailed)
-        changed = {one.key.job for one in new}
-        records = {key: Kept(data) for key, data in held.items()}
-        records |= {one.key: Kept(one.parcel.record, one.outline) for one in new}
-        waiting = _expecting_allocation([one for one in new if one.key.job not in resting], records) if busy else {}
-        self._waiting |= {job: now + _LONGEST_WAIT_S for job in waiting if job not in self._waiting}
-        done = self._derive(sql, changed - resting - waiting.keys(), records, {key.job for key in held})
-        stale = changed - done - set(schema.where(sql, "SELECT uid, job FROM stale", schema.among(changed - done)))
-        rows = [schema.key_row(job) | waiting.get(job, {}) for job in stale]
-        duck.insert(sql, "stale", schema.COLUMNS["stale"], rows)
-
-    def catch_up(self, sql: Cursor, busy: bool = False) -> bool:
-        """Make the rows of the jobs that have rested, or waited. Returns whether more are due."""
-        now = time.monotonic()
-        self._resting = {job: until for job, until in self._resting.items() if until > now}
-        self._waiting = {job: until for job, until in self._waiting.items() if until > now and busy}
-        stale = sql.execute("SELECT uid, job FROM stale").fetchall()
-        due = [job for job in stale if job not in self._resting and job not in self._waiting]
-        query, jobs, count = "SELECT uid, job, count(*) FROM records", due[:_MOST_STALE_AT_ONCE], 0
-        sizes = {(uid, job): size for uid, job, size in schema.where(sql, query, schema.among(jobs), "GROUP BY ALL")}
-        for taken, job in enumerate(jobs, 1):
-            if (count := count + sizes.get(job, 0)) >= _MOST_RECORDS_AT_ONCE:  # nodes are waiting
-                jobs = jobs[:taken]
-                break
-        self._derive(sql, jobs, {key: Kept(data) for key, data in packed.of_jobs(sql, "records", jobs).items()}, jobs)
-        return len(jobs) < len(due)
-
-    def _derive(
-        self, sql: Cursor, jobs: Collection[JobKey], records: dict[RecordKey, Kept], known: Collection[JobKey]
-    ) -> set[JobKey]:
-        """Returns those that now have their rows. A fault in one job must not keep any record out."""
-        by_job: dict[JobKey, dict[RecordKey, Kept]] = defaultdict(dict)
-        for key, kept in records.items():
-            by_job[key.job][key] = kept
-        rows = {}
-        for job in jobs:
-            self._waiting.pop(job, None)
-            rest_s = len(by_job[job]) // _RECORDS_A_SECOND_OF_REST
-            try:
-                rows[job] = runs.rows_of(job, runs.runs_of(by_job[job]))
-            except Exception as error:
-                logging.error("job %s of uid %d is kept, but not listed: %s", job[1], job[0], describe_fault(error))
-                rest_s = _REST_AFTER_FAULT_S
-            if rest_s:
-                self._resting[job] = time.monotonic() + rest_s
-        runs.replace_rows(sql, rows, known)
-        schema.where(sql, "DELETE FROM stale", schema.among(rows.keys() & known))
-        return set(rows)
-
-
-def _expecting_allocation(new: Sequence[Arrival], records: Iterable[RecordKey]) -> dict[JobKey, dict[str, object]]:
-    """The jobs with a step of Slurm's that has just ended, and no allocation. Each has what `acct` finds it by."""
-    joined = {key.job for key in records if journal.step_of(key.name).startswith(ALLOCATION)}
-    found: dict[JobKey, dict[str, object]] = {}
-    for key, _, record, _ in new:
-        if key.job not in joined and is_slurms(record) and end_of(record) > time.time() - _FRESH_S:
-            family = family_of(record.array_job or record.het_job or "")
-            found[key.job] = {"family": family and int(family), "first_start_unix_s": start_of(record)}
-    return found
+        at_once &= {one.key.job for one in new}
+        records = {key: Kept(data) for key, data in held.items() if key.job in at_once}
+        records |= {one.key: Kept(one.parcel.record, one.outline) for one in new if one.key.job in at_once}
+        done = self.stale.sum_now(sql, records, {key.job for key in held})
+        self.stale.put_off(sql, [(one.key.job, one.outline) for one in new if one.key.job not in done], busy)
 
 
 def _is_better(new: Arrival, old: bytes, old_details_bytes: int) -> bool:

@@ -1,6 +1,7 @@
 """The tables `records` and `details`, which hold what the nodes sent, byte for byte."""
 
 import json
+import time
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -83,6 +84,7 @@ def add(sql: Cursor, table: Table, items: Iterable[tuple[RecordKey, StepRecord, 
 
 def _pieces(key: RecordKey, record: StepRecord, data: bytes) -> Iterator[dict[str, object]]:
     row = schema.key_row(key.job) | key._asdict() | {"start_unix_s": start_of(record), "end_unix_s": end_of(record)}
+    row["came_unix_s"] = int(time.time())
     for piece, offset in enumerate(range(0, len(data), _PIECE_BYTES)):
         yield row | {"piece": piece, "data": to_text(data[offset : offset + _PIECE_BYTES])}
 

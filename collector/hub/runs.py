@@ -2,10 +2,12 @@
 
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from jobacct.collector.core.ending import end_of, start_of
+from jobacct.collector.core.errors import describe_fault
 from jobacct.collector.core.identity import ALLOCATION, SLURMS_OWN_STEPS
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.grouping import each_once, group_jobs
@@ -28,6 +30,14 @@ _ROWS_AN_INSERT = 4096
 class Kept(NamedTuple):
     data: bytes
     outline: StepRecord | None = None  # if it is at hand
+
+
+class Sums(NamedTuple):
+    """Of one job id."""
+
+    rows: dict[str, list[str]]  # by table, as JSON
+    records: int
+    fault: str | None = None
 
 
 def outline(record: StepRecord) -> StepRecord:
@@ -74,10 +84,25 @@ def rows_of(key: JobKey, runs: list[Job]) -> dict[str, list[FlatRow]]:
     return rows
 
 
-def replace_rows(sql: Cursor, rows: Mapping[JobKey, dict[str, list[FlatRow]]], known: Collection[JobKey]) -> None:
+def sums_of(records: Mapping[RecordKey, Kept]) -> dict[JobKey, Sums]:
+    """Given all the records of some jobs. A fault in one job must not keep any record out."""
+    by_job: dict[JobKey, dict[RecordKey, Kept]] = defaultdict(dict)
+    for key, kept in records.items():
+        by_job[key.job][key] = kept
+    sums = {}
+    for job, its in by_job.items():
+        try:
+            rows = rows_of(job, runs_of(its))
+            sums[job] = Sums({table: [*map(duck.row_text, rows[table])] for table in rows}, len(its))
+        except Exception as error:
+            sums[job] = Sums({}, len(its), describe_fault(error))
+    return sums
+
+
+def replace_rows(sql: Cursor, sums: Mapping[JobKey, Sums], known: Collection[JobKey]) -> None:
     """Only the jobs that are `known` can have rows already."""
     for table in schema.DERIVED:
-        schema.where(sql, f"DELETE FROM {table}", schema.among(rows.keys() & known))
-        new = [row for its_rows in rows.values() for row in its_rows[table]]
+        schema.where(sql, f"DELETE FROM {table}", schema.among(sums.keys() & known))
+        new = [row for its in sums.values() for row in its.rows.get(table, ())]
         for first in range(0, len(new), _ROWS_AN_INSERT):
-            duck.insert(sql, table, schema.COLUMNS[table], new[first : first + _ROWS_AN_INSERT])
+            duck.insert_texts(sql, table, schema.COLUMNS[table], new[first : first + _ROWS_AN_INSERT])

@@ -26,7 +26,7 @@ Conditions = Iterable[tuple[str, list[object]]]  # each with its parameters
 _KEY = {"uid": "BIGINT", "job": "VARCHAR", "number": "BIGINT", "word_number": "BIGINT"}
 # zlib-compressed JSON, cut into pieces, since DuckDB holds the values of 2,048 rows at a time, however long they are.
 _PACKED = _KEY | {"unverified": "BOOLEAN", "name": "VARCHAR", "start_unix_s": "DOUBLE", "end_unix_s": "DOUBLE"}
-_PACKED |= {"piece": "INTEGER", "data": "BLOB"}
+_PACKED |= {"came_unix_s": "DOUBLE", "piece": "INTEGER", "data": "BLOB"}
 # The records of a run are those of its id that started in this time.
 _STARTS = {"first_start_unix_s": "DOUBLE", "last_start_unix_s": "DOUBLE"}
 
@@ -38,8 +38,8 @@ COLUMNS: dict[str, dict[str, str]] = {
     "steps": {**TABLES["steps"], **_KEY},
     "nodes": {**TABLES["nodes"], **_KEY},
     "months": {**TABLES["months"]},
-    # Jobs whose derived rows are yet to be made. Those that wait for their allocation have a start, for `acct`.
-    "stale": _KEY | {"family": "BIGINT", "first_start_unix_s": "DOUBLE"},
+    # Jobs whose derived rows are yet to be made. The mark changes with their records. The rest is for `acct`.
+    "stale": _KEY | {"mark": "BIGINT", "family": "BIGINT", "first_start_unix_s": "DOUBLE"},
     "folded": _KEY | {"unverified": "BOOLEAN"} | _STARTS,  # runs that are in `months`, and must not be counted again
     "forgotten": {"uid": "BIGINT", "until_unix_s": "DOUBLE"},  # users whose earlier records are not to come back
     "facts": {"name": "VARCHAR", "value": "VARCHAR"},

@@ -15,10 +15,12 @@ from jobacct.collector.core.text import clipped, format_bytes
 from jobacct.collector.history import journal
 from jobacct.collector.host import folders
 from jobacct.collector.hub import schema
+from jobacct.collector.hub.access import TooBusyError
 from jobacct.collector.usage import duck
 from jobacct.collector.usage.duck import Cursor
 
 LONGEST_QUERY_S = 300
+_GRACE_S = 3  # for the queries that run when the file is to be replaced
 _ROWS_A_GROUP = 32768  # a checkpoint may write the last group anew
 _RESERVE_BYTES, _RESERVE_SHARE = 1 << 30, 0.05  # the less of the two is left free, for checkpoints and for upkeep
 # After one of these DuckDB may serve nothing more until the file is opened again.
@@ -50,20 +52,27 @@ class HubStore:
             os.mkdir(self._scratch, 0o700)
             with self.reading():
                 pass
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, UnavailableError) and not error.fix:
+                fix = f"if it is damaged, move {folder} aside, start the hub, and restore a backup"
+                raise UnavailableError(error.cause, fix) from error
             raise
 
     def close(self) -> None:
         """Queries are cut short. A write that is cut short was never acknowledged."""
         with self._changed:
             self._is_closed = True
-            while self._cursors:
-                for cursor in self._cursors:
-                    cursor.interrupt()
-                self._changed.wait(0.1)
-            self._disconnect()
+            self._cut_short()
         os.close(self._lock)
+
+    def _cut_short(self) -> None:
+        while self._cursors:
+            self._is_broken = True
+            for cursor in self._cursors:
+                cursor.interrupt()
+            self._changed.wait(0.1)
+        self._disconnect()
 
     @contextlib.contextmanager
     def reading(self, limit_s: float | None = LONGEST_QUERY_S) -> Iterator[Cursor]:
@@ -77,6 +86,8 @@ class HubStore:
             except (duckdb.InterruptException, duckdb.OutOfMemoryException) as error:
                 if self._is_closed:
                     raise
+                if self._is_broken:
+                    raise TooBusyError("its database is being replaced", "ask again") from error
                 cause = "the hub's memory" if isinstance(error, duckdb.OutOfMemoryException) else f"{limit_s} s"
                 raise InputError(f"the answer needs more than {cause}", "ask about fewer jobs") from error
             finally:
@@ -136,10 +147,9 @@ class HubStore:
         with self.cursor() as sql:  # so that the old file is whole without its log, if we are killed in between
             sql.execute("FORCE CHECKPOINT hub")
         with self._changed:
-            while self._cursors:
-                self._is_broken = True  # which holds back new readers
-                self._changed.wait()
-            self._disconnect()
+            self._is_broken = True  # which holds back new readers
+            self._changed.wait_for(lambda: not self._cursors, _GRACE_S)
+            self._cut_short()
             if os.path.exists(log := f"{self.path}.wal") and os.path.getsize(log):
                 raise UnavailableError(f"{log} could not be written back", "make room on its disk")
             journal.remove([log])
@@ -154,9 +164,21 @@ class HubStore:
             yield folder
 
     def check_room(self, needed_bytes: int = 0) -> None:
-        disk = shutil.disk_usage(self.folder)
-        if (lack := needed_bytes + min(_RESERVE_BYTES, _RESERVE_SHARE * disk.total) - disk.free) > 0:
+        if (lack := needed_bytes + self._reserve_bytes() - shutil.disk_usage(self.folder).free) > 0:
             raise UnavailableError(f"the disk of {self.folder} is full", f"free {format_bytes(lack)} or more")
+
+    def check_room_for_records(self) -> None:
+        """They can also go where expired ones were, since the file never shrinks. Its log still needs the disk."""
+        try:
+            self.check_room()
+        except UnavailableError:
+            with self.reading() as sql:
+                query = "SELECT free_blocks * block_size FROM pragma_database_size() WHERE database_name = 'hub'"
+                [(reusable,)] = sql.execute(query).fetchall()
+            self.check_room(-min(reusable // 2, self._reserve_bytes() // 2))
+
+    def _reserve_bytes(self) -> int:
+        return min(_RESERVE_BYTES, int(_RESERVE_SHARE * shutil.disk_usage(self.folder).total))
 
     def _connect(self) -> None:
         self._disconnect()
@@ -193,7 +215,10 @@ class HubStore:
 
 def _claim(folder: str) -> int:
     """The folder, closed to all others and locked."""
-    fd = os.open(folders.make_own_dir(folder, 0o700), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fd = os.open(folders.make_own_dir(folder, 0o700), os.O_RDONLY | os.O_DIRECTORY)
+    except UnavailableError as error:
+        raise UnavailableError(error.cause, "fix that, or name another folder in hub_dir") from error
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -68,4 +68,4 @@ def _status(store: HubStore, scope: ReaderScope, question: object) -> object:
     with store.reading() as sql:
         found = {name: sql.execute(f"SELECT {query}").fetchall()[0][0] for name, query in queries.items()}
         found["kept_since_unix_s"] = schema.fact(sql, "kept_since_unix_s")
-    return found | {"file_bytes": os.path.getsize(store.path)}
+    return found | {"file": store.path, "file_bytes": os.path.getsize(store.path)}

@@ -42,13 +42,21 @@ def create(sql: Cursor, table: str, columns: Mapping[str, str]) -> None:
         sql.execute(f"ALTER TABLE {table} ADD COLUMN {name} {columns[name]}")
 
 
+def row_text(row: FlatRow) -> str:
+    return json.dumps({name: value for name, value in row.items() if value is not None})
+
+
 def insert(sql: Cursor, table: str, columns: Mapping[str, str], rows: Sequence[FlatRow]) -> None:
+    insert_texts(sql, table, columns, [*map(row_text, rows)])
+
+
+def insert_texts(sql: Cursor, table: str, columns: Mapping[str, str], rows: Sequence[str]) -> None:
     """As one JSON text, which DuckDB takes far faster than Python's values. A BLOB is given in base 64."""
     if not rows:
         return
     shape = json.dumps([{name: "VARCHAR" if kind == "BLOB" else kind for name, kind in columns.items()}])
     values = ", ".join(f"from_base64({name})" if kind == "BLOB" else name for name, kind in columns.items())
-    text = json.dumps([{name: value for name, value in row.items() if value is not None} for row in rows])
+    text = f"[{','.join(rows)}]"
     # Given the parameter itself, the planner would do the parsing, and several times slower.
     source = f"SELECT unnest(from_json(text, {quoted(shape)}), max_depth := 2) FROM (SELECT ? AS text)"
     sql.execute(f"INSERT INTO {table} ({', '.join(columns)}) SELECT {values} FROM ({source})", [text])

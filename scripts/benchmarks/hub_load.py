@@ -38,6 +38,10 @@ def requests(cluster: Cluster, first_id: int, count: int, each: int) -> tuple[li
     return [to_json(submission(parcels[at : at + each])) for at in range(0, count - each + 1, each)], first_id
 
 
+def _cpu_s(hub: psutil.Process) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in (hub, *hub.children()))
+
+
 def flood(address: HubAddress, pid: int, bodies: list[bytes], each: int, nodes: int, seconds: float) -> Flood:
     """Until the time is up or all is sent. Every record must then be in the hub."""
     rest: Iterator[bytes] = iter(bodies)
@@ -54,9 +58,9 @@ def flood(address: HubAddress, pid: int, bodies: list[bytes], each: int, nodes: 
 
     with contextlib.closing(HubClient(address)) as root, ThreadPoolExecutor(nodes) as threads:
         held, hub = root.ask("status", {})["records"], psutil.Process(pid)
-        start, cpu_s = time.perf_counter(), sum(hub.cpu_times()[:2])
+        start, cpu_s = time.perf_counter(), _cpu_s(hub)
         records = sum(threads.map(send, range(nodes)))
-        end, cpu_s = time.perf_counter(), sum(hub.cpu_times()[:2]) - cpu_s
+        end, cpu_s = time.perf_counter(), _cpu_s(hub) - cpu_s
         while (status := root.ask("status", {}))["jobs_being_summed"]:
             if time.perf_counter() > end + 300:
                 raise Failed("the hub left jobs without their sums")

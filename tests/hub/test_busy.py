@@ -1,4 +1,4 @@
-"""A busy hub sums a Slurm job once, when its allocation comes, and meanwhile finds it all the same."""
+"""A busy hub leaves sums to a second process, and waits for a Slurm job's allocation. It finds such jobs meanwhile."""
 
 import json
 import time
@@ -6,12 +6,12 @@ import time
 import pytest
 
 from jobacct.collector.history.hub_protocol import Parcel
-from jobacct.collector.hub import keeping, lookup
+from jobacct.collector.hub import backup, lookup, stale
 from jobacct.collector.hub.intake import Intake
 from jobacct.collector.hub.keeping import Arrival, Keeper
 from jobacct.collector.usage.scope import EVERYONE, ReaderScope
 from tests.support.history import allocation, listed, slurm_step, step
-from tests.support.hub import keep, table
+from tests.support.hub import catch_up, keep, table
 from tests.support.steps import wait_until
 
 
@@ -31,11 +31,35 @@ def found(store, scope=EVERYONE, **question):
 def test_only_a_slurm_job_that_has_just_ended_waits_and_its_allocation_ends_the_wait(store):
     keeper, now = Keeper(), int(time.time()) - 30
     keep_busily(store, keeper, slurm_step("7", start=now), slurm_step("8", start=now - 9000), step("own", start=now))
+    assert (summed(store), found(store)) == ([], ["7", "8", "own"])
+    catch_up(store, keeper, busy=True)
     assert summed(store) == ["8", "own"]
     keep_busily(store, keeper, allocation("7", listed("0", "n1"), start=now))
-    assert summed(store) == ["7", "8", "own"]
-    keep_busily(store, keeper, slurm_step("7", "1", start=now + 11))
-    assert table(store, "SELECT records, (SELECT count(*) FROM stale) FROM jobs WHERE job = '7'") == [(3, 0)]
+    catch_up(store, keeper, busy=True)
+    assert table(store, "SELECT records, (SELECT count(*) FROM stale) FROM jobs WHERE job = '7'") == [(2, 0)]
+
+
+def test_what_happens_to_a_job_while_it_is_summed_stands(store):
+    keeper, jobs = Keeper(), {"grown": 1000, "summed": 1000, "forgotten": 1001}
+    keep_busily(store, keeper, *(step(job, start=1e9, uid=uid) for job, uid in jobs.items()))
+    with store.writing() as sql:
+        assert keeper.stale.catch_up(sql)
+    keep_busily(store, keeper, step("grown", "1", start=1e9 + 20, uid=1000))
+    keep(store, step("summed", "1", start=1e9 + 20, uid=1000), keeper=keeper)
+    backup.forget(store, 1001)
+    catch_up(store, keeper)
+    assert table(store, "SELECT job, records FROM jobs ORDER BY 1") == [("grown", 2), ("summed", 2)]
+    assert table(store, "FROM stale") == []
+
+
+def test_jobs_are_summed_after_their_summer_was_killed(store, monkeypatch):
+    monkeypatch.setattr(stale, "_REST_AFTER_KILL_S", 0)
+    keep_busily(store, keeper := Keeper(), step("1"))
+    with store.writing() as sql:
+        assert keeper.stale.catch_up(sql)
+    keeper.stale._summer._process.kill()
+    catch_up(store, keeper)
+    assert summed(store) == ["1"]
 
 
 def test_a_job_that_waits_is_found_by_its_owner_and_by_nobody_else(store):
@@ -51,16 +75,12 @@ def test_a_job_that_waits_is_found_by_its_owner_and_by_nobody_else(store):
 
 @pytest.mark.parametrize("cause", ["calm", "time", "restart"])
 def test_the_wait_ends_without_an_allocation(store, monkeypatch, cause):
-    monkeypatch.setattr(keeping, "_LONGEST_WAIT_S", 0 if cause == "time" else 1000)
-    monkeypatch.setattr(keeping, "_MOST_RECORDS_AT_ONCE", 2)
+    monkeypatch.setattr(stale, "_LONGEST_WAIT_S", 0 if cause == "time" else 1000)
+    monkeypatch.setattr(stale, "_MOST_RECORDS_AT_ONCE", 2)
     keep_busily(store, keeper := Keeper(), *(slurm_step(job, start=time.time() - 30) for job in "789"))
     if cause != "time":
-        with store.writing() as sql:
-            assert not keeper.catch_up(sql, busy=True)
-        assert summed(store) == []
-    with store.writing() as sql:
-        keeper = Keeper() if cause == "restart" else keeper
-        assert [keeper.catch_up(sql, busy=cause != "calm") for _ in range(2)] == [True, False]
+        assert (catch_up(store, keeper, busy=True), summed(store)) == (0, [])
+    assert catch_up(store, None if cause == "restart" else keeper, busy=cause != "calm") == 2
     assert summed(store) == ["7", "8", "9"]
 
 

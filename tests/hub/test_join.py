@@ -1,11 +1,18 @@
 """The hub's own calls of sacct, which here is a stand-in. tests/hub/test_slurm.py has the real one."""
 
+import contextlib
 import json
 import time
 
+from jobacct.collector.config import load_settings
+from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.record import Request
+from jobacct.collector.hub import join, schema
+from jobacct.collector.hub.intake import Intake
+from jobacct.collector.service.sacct_client import Sacct
 from tests.support.fake_sacct import fake_sacct, row  # noqa: F401
 from tests.support.history import HOSTILE, jobacct, slurm_step
+from tests.support.hub import table
 from tests.support.steps import wait_until
 
 
@@ -36,3 +43,27 @@ def test_the_hub_joins_every_job_once_and_outlasts_a_failing_sacct(hub, fake_sac
     wait_until(lambda: len(fake_sacct.calls()) > calls + 2, "later calls")
     assert not any("--jobs" in word for call in fake_sacct.calls()[calls:] for word in call)
     assert hub.log().count("slurmdbd is away") == 1
+
+
+def test_a_job_that_sacct_fails_on_holds_up_no_other_and_is_tried_again(store, fake_sacct, monkeypatch):  # noqa: F811
+    def joined():
+        return sorted(job for (job,) in table(store, "SELECT job FROM jobs WHERE joined"))
+
+    start, settings = int(time.time()) - 30, load_settings({})
+    with store.writing() as sql:
+        schema.set_fact(sql, "joined_until_unix_s", start - 86400)
+    fake_sacct.has([row("5", start, Error="too large", Listed=True), row("6", start), row("9", start)])
+    monkeypatch.setattr(join, "_LOOK_BACK_S", 0)
+    joiner = join.HubJoiner(store, intake := Intake(store), settings)
+    try:
+        for _ in range(2):
+            with contextlib.suppress(UnavailableError):
+                joiner._join(Sacct(settings))
+        joiner._join(Sacct(settings))
+        with store.reading() as sql:
+            assert (joined(), schema.fact(sql, "joined_until_unix_s") >= start) == (["6", "9"], True)
+        fake_sacct.has([row("5", start)])
+        join.HubJoiner(store, intake, settings)._join(Sacct(settings))
+        assert joined() == ["5", "6", "9"]
+    finally:
+        intake.stop()

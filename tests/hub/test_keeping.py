@@ -10,11 +10,11 @@ from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.record import Exit, Request
 from jobacct.collector.history import journal
 from jobacct.collector.history.hub_protocol import LARGEST_RECORD, Parcel
-from jobacct.collector.hub import keeping, packed, runs, schema
+from jobacct.collector.hub import packed, runs, schema
 from jobacct.collector.hub.keeping import Arrival, Keeper
 from jobacct.collector.hub.store import HubStore
 from tests.support.history import HOSTILE, allocation, listed, running, slurm_step, step
-from tests.support.hub import keep, table
+from tests.support.hub import catch_up, keep, table
 
 T = 1_750_000_000
 
@@ -92,8 +92,7 @@ def test_a_wide_job_rests_between_sums_and_is_summed_after_a_restart(store):
     for some in parts[:1000], parts[1000:1001], parts[1000:]:
         keep(store, *some, keeper=keeper)
     assert table(store, "SELECT cpu_s, (SELECT count(*) FROM stale) FROM jobs") == [(1000, 1)]
-    with store.writing() as sql:
-        Keeper().catch_up(sql)
+    catch_up(store)
     assert table(store, "SELECT cpu_s, (SELECT count(*) FROM stale) FROM jobs") == [(1002, 0)]
 
 
@@ -106,11 +105,10 @@ def test_a_job_with_too_many_records_is_incomplete(store, monkeypatch):
 def test_a_job_that_cannot_be_summed_keeps_no_record_out(store, monkeypatch):
     rows_of = runs.rows_of
     with monkeypatch.context() as patch:
-        patch.setattr(keeping.runs, "rows_of", lambda key, found: 1 / 0 if key[1] == "1" else rows_of(key, found))
+        patch.setattr(runs, "rows_of", lambda key, found: 1 / 0 if key[1] == "1" else rows_of(key, found))
         keep(store, step("1", start=T), step("2", start=T))
     assert table(store, "SELECT job FROM jobs") == [("2",)]
-    with store.writing() as sql:
-        Keeper().catch_up(sql)
+    catch_up(store)
     assert table(store, "SELECT job FROM jobs ORDER BY 1") == [("1",), ("2",)]
 
 

@@ -21,7 +21,7 @@ for row in rows if "--format" in options else ():
     job, label = (row[key].partition(".")[0] for key in ("JobIDRaw", "JobID"))
     ids = {job, label, label.replace("+", "_").partition("_")[0]}
     wanted = "--jobs" not in options or ids & set(options["--jobs"].split(","))
-    if wanted and "Error" in row:
+    if wanted and "Error" in row and not (row.get("Listed") and "--allocations" in options):
         sys.exit(row["Error"])
     if wanted and not ("--allocations" in options and "." in row["JobID"]):
         for name in options["--format"].split(","):

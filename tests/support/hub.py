@@ -1,6 +1,7 @@
 """A real `jobacct hub` on loopback, with a munged and a key of its own."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -145,6 +146,17 @@ def keep(store, *records, keeper=None):
 
     with store.writing() as sql:
         (keeper or Keeper()).keep(sql, [Arrival.of(_parcel(one)) for one in records])
+
+
+def catch_up(store, keeper=None, busy=False):
+    """Sum the jobs that are due. Returns how many batches that took."""
+    from jobacct.collector.hub.keeping import Keeper
+
+    with contextlib.closing((keeper or Keeper()).stale) as stale:
+        for batches in itertools.count():
+            with store.writing() as sql:
+                if not stale.catch_up(sql, busy):
+                    return batches
 
 
 def table(store, query):
