@@ -2,13 +2,14 @@
 
 import itertools
 import time
+import zlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from jobacct.collector.core.ending import end_of, start_of
 from jobacct.collector.core.errors import describe_fault
-from jobacct.collector.core.identity import ALLOCATION, SLURMS_OWN_STEPS
+from jobacct.collector.core.identity import ALLOCATION, SLURMS_OWN_STEPS, is_scheduled
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.grouping import each_once, group_jobs
 from jobacct.collector.history.jobs import Job, Stored
@@ -41,8 +42,15 @@ class Sums(NamedTuple):
 
 
 def outline(record: StepRecord) -> StepRecord:
-    """Drop what no row needs, and what makes a wide job large. One rank is enough to tell two runs of a step apart."""
-    del record.tasks[1:], record.command[1:]
+    """Drop what no row needs, and what makes a wide job large.
+
+    One rank is enough to tell two runs of a step apart, but outside Slurm the tasks stand for the CPUs. Of the
+    arguments, it only matters whether a step's nodes agree.
+    """
+    if is_scheduled(record):
+        del record.tasks[1:]
+    if arguments := record.command[1:]:
+        record.command[1:] = [str(zlib.crc32(ascii(arguments).encode()))]
     record.memory.peak_processes = record.io.filesystems = None
     return record
 
@@ -55,7 +63,8 @@ def runs_of(records: Mapping[RecordKey, Kept]) -> list[Job]:
         data, record = records[key]
         if not record:
             plain = packed.plain_record(data)
-            record = outline(StepRecord.from_dict(plain | {"tasks": plain.get("tasks", [])[:1]}))
+            record = StepRecord.from_dict(plain | {"tasks": (tasks := plain.get("tasks", []))[:1]})
+            record = outline(record if is_scheduled(record) or len(tasks) < 2 else StepRecord.from_dict(plain))
         stored.append(Stored(record, Place(key.uid, 0, "", "", shared=True), key.name))
     runs = group_jobs(each_once(stored))
     if left_out := keys[MOST_RECORDS_SUMMED:]:
