@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import io
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from typing import NamedTuple
 
 from jobacct.collector.cli.filters import add_filter_arguments, filter_of
 from jobacct.collector.cli.past import add_source_arguments, count, open_history, print_lines, source_settings
@@ -36,13 +38,19 @@ _DEFAULT_WINDOW_S = 30 * 86400
 _FOR_THE_PAGE: list[Part] = ["timeline", "peaks", "suggestions", "wasted_cpu_s", "wasted_memory_byte_s", "wasted_gpu_s"]
 
 
+class _UsageSource(NamedTuple):
+    name: str
+    ask: Callable[[Question], Answer]
+    lacks_running: bool = False
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("which rows").add_argument
     add("--by", action="append", metavar="KEY,...", help=f"group by {', '.join(KEYS)} or tag:KEY (default: user)")
     add("--sort", metavar="KEY", help="a key, or a column of --json (default: wasted_cpu_s, or else time order)")
     add("--top", type=count, metavar="N", help="only the first N rows")
     add = add_filter_arguments(parser, "those of the last 30 days", "JOB,...").add_argument
-    add("--unverified", action="store_true", help="on a hub or Trino, also count jobs that rest on a user's own word")
+    add("--unverified", action="store_true", help="as root, or on a hub or Trino, also count jobs on a user's own word")
     add_source_arguments(parser)
     parser.add_argument("--engine", metavar="URL", help=f"ask Trino about exported files: {FORM}")
     add = parser.add_argument_group("output").add_mutually_exclusive_group().add_argument
@@ -115,28 +123,26 @@ def _question(args: argparse.Namespace, wanted: Filter) -> Question:
 
 def _overview(args: argparse.Namespace, wanted: Filter, question: Question) -> Overview:
     """Nothing is shown until the source is closed, which is when a spool folder that was away raises."""
-    with _source(args, wanted, question) as (name, ask):
-        return overview(question, name, ask)
+    with _source(args, wanted, question) as source:
+        return overview(question, source.name, source.ask)._replace(lacks_running=source.lacks_running)
 
 
 @contextlib.contextmanager
-def _source(
-    args: argparse.Namespace, wanted: Filter, question: Question
-) -> Iterator[tuple[str, Callable[[Question], Answer]]]:
+def _source(args: argparse.Namespace, wanted: Filter, question: Question) -> Iterator[_UsageSource]:
     if args.engine is not None:
         if args.hub or args.spool:
             raise InputError("--engine reads only Trino's tables", "leave out --hub and --spool")
         with trino_engine(trino := TrinoAddress.parse(args.engine)) as engine:
-            yield f"Trino at {trino}", lambda asked: answer(engine, asked, EVERYONE)
+            yield _UsageSource(f"Trino at {trino}", lambda asked: answer(engine, asked, EVERYONE))
     elif hub := HubAddress.of(settings := source_settings(args)):
         if args.spool:
             raise InputError("with a hub, usage reads nothing else", "leave out --spool, or add --no-hub")
         with contextlib.closing(HubClient(hub)) as client:
-            yield f"the hub at {hub}", lambda asked: client.ask("usage", asdict(asked))
+            yield _UsageSource(f"the hub at {hub}", lambda asked: client.ask("usage", asdict(asked)), True)
     else:
-        question.unverified = True  # on a lone machine, an ordinary user has no other kind
+        question.unverified |= os.geteuid() != 0  # an ordinary user sees only their own, and may have no other kind
         with open_history(args, split_lists(args.user), args.allusers) as history:
             rows = flat_rows(history.jobs(wanted.selection()), "node" in question.by or bool(question.nodes))
             with sqlite_engine(rows) as engine:
                 name = "this machine's history" + " and the spool folder" * bool(settings.spool)
-                yield name, lambda asked: answer(engine, asked, EVERYONE)
+                yield _UsageSource(name, lambda asked: answer(engine, asked, EVERYONE))

@@ -17,7 +17,7 @@ from jobacct.collector.usage.dialects import Engine
 from jobacct.collector.usage.periods import time_text
 from jobacct.collector.usage.question import EFFICIENCIES, MOST_ROWS, Part, Question
 from jobacct.collector.usage.scope import ReaderScope
-from jobacct.collector.usage.statement import KEPT_KEYS, Statement, needs_details
+from jobacct.collector.usage.statement import KEPT_KEYS, Statement, jobs_of_month, needs_details, within
 from jobacct.collector.usage.sums import sums_text
 from jobacct.collector.usage.tables import SUMS
 
@@ -41,6 +41,7 @@ def rows_of(found: Answer, part: Part) -> list[Row]:
 class _Inquiry:
     def __init__(self, engine: Engine, question: Question, scope: ReaderScope) -> None:
         self._engine, self._question, self._scope = engine, question, scope
+        self._cuts_steps = False
         self._months = self._fetch(
             lambda sql: f"SELECT DISTINCT j.start_unix_s, j.end_unix_s FROM months j WHERE {sql.of_months()}"
         )
@@ -50,15 +51,16 @@ class _Inquiry:
         by_id = question.jobs and question.since is None  # as in `acct`, an id finds the jobs that are still there
         if self._months and not by_id and not self._totals_serve(question):
             raise self._expired()
+        unverified, self._cuts_steps = self._survey()
+        if self._cuts_steps:  # some of those may not have run in the window
+            unverified, _ = self._survey()
         found: Answer = {part: self._part(part) for part in question.parts}
-        found["left_out"] = 0 if question.unverified else self._left_out()
+        found["left_out"] = 0 if question.unverified else unverified + self._unverified_in_months()
         found["details_since"] = self._details_since() if self._months else None
         return found
 
-    def _fetch(
-        self, text_of: Callable[[Statement], str], question: Question | None = None, left_out: bool = False
-    ) -> Sequence[Sequence[Any]]:
-        statement = Statement(self._engine.dialect, question or self._question, self._scope, left_out)
+    def _fetch(self, text_of: Callable[[Statement], str], question: Question | None = None) -> Sequence[Sequence[Any]]:
+        statement = Statement(self._engine.dialect, question or self._question, self._scope, self._cuts_steps)
         return self._engine.fetch(*statement.bound(text_of(statement)))
 
     def _part(self, part: Part) -> Answer:
@@ -105,19 +107,29 @@ class _Inquiry:
         bound = f"CASE {' '.join(f'WHEN j.peak_bytes < {size} THEN {size}' for size in PEAK_CLASSES)} END"
         rows = self._fetch(
             lambda sql: f"SELECT below, count(*) FROM (SELECT {bound} AS below FROM jobs j"
-            f" WHERE j.peak_reliable AND {sql.of_jobs()}) c GROUP BY below ORDER BY below NULLS LAST"
+            f" WHERE j.peak_reliable AND {sql.of_jobs_that_ran()}) c GROUP BY below ORDER BY below IS NULL, below"
         )
         return {"columns": ["below_bytes", "jobs"], "rows": [list(row) for row in rows]}
 
-    def _left_out(self) -> int:
-        def text(sql: Statement) -> str:
-            counts = f"SELECT count(*) FROM jobs j WHERE {sql.of_jobs()}"
-            if needs_details(sql.question):
-                return counts
-            first = f"(NOT j.carried OR j.start_unix_s <= {sql.since})"
-            return f"{counts} UNION ALL SELECT sum(j.jobs) FROM months j WHERE {first} AND {sql.of_months()}"
+    def _survey(self) -> tuple[int, bool]:
+        """The number of unverified jobs, and whether the window has only a part of a stepwise job."""
+        [(unverified, cut)] = self._fetch(
+            lambda sql: "SELECT count(CASE WHEN j.unverified THEN 1 END),"
+            f" count(CASE WHEN j.stepwise AND NOT ({within(sql.since, sql.until)}) THEN 1 END)"
+            f" FROM jobs j WHERE (j.unverified OR j.stepwise) AND {sql.of_jobs_that_ran()}",
+            replace(self._question, unverified=True),
+        )
+        return unverified, cut > 0
 
-        return sum(count or 0 for (count,) in self._fetch(text, left_out=True))
+    def _unverified_in_months(self) -> int:
+        if needs_details(self._question):
+            return 0
+        [(count,)] = self._fetch(
+            lambda sql: f"SELECT sum({jobs_of_month(sql.since)}) FROM months j"
+            f" WHERE j.unverified AND {sql.of_months()}",
+            replace(self._question, unverified=True),
+        )
+        return count or 0
 
     def _totals_serve(self, question: Question) -> bool:
         cuts: list[float] = [time for time in (question.since, question.until) if time is not None]

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from jobacct.collector.usage.question import PERCENTILES
+
 
 class Dialect(NamedTuple):
     least: str
@@ -11,6 +13,7 @@ class Dialect(NamedTuple):
     tag: str  # the value at a JSON path
     tag_path: str
     tagged_jobs: str  # `jobs` with a column `tag`: a row for each KEY=VALUE, or one with null
+    json_items: str | None = None  # the items of a JSON list, where a statement can take only a few parameters
 
 
 class Engine(NamedTuple):
@@ -24,13 +27,16 @@ SQLITE = Dialect(
     percentile="nearest_rank({values}, {percent})",
     tag="json_extract({}, {})",
     tag_path='$."{}"',
-    tagged_jobs="(SELECT jobs.*, t.key || '=' || t.value AS tag FROM jobs LEFT JOIN json_each(jobs.tags) t)",
+    # SQLite 3.26 loses the rows without tags in a LEFT JOIN.
+    tagged_jobs="(SELECT jobs.*, t.key || '=' || t.value AS tag FROM jobs, json_each(coalesce(tags, '[null]')) t)",
+    json_items="SELECT value FROM json_each({})",
 )
 DUCKDB = Dialect(
     least="least",
     greatest="greatest",
-    # Both percentiles come from one list of the values, since the engine sees that the aggregate is the same.
-    percentile="quantile_disc({values}, [0.5, 0.95])[list_position([50, 95], {percent})]",
+    # All percentiles come from one list of the values, since the engine sees that the aggregate is the same.
+    percentile=f"quantile_disc({{values}}, {[percent / 100 for percent in PERCENTILES.values()]})"
+    f"[list_position({[*PERCENTILES.values()]}, {{percent}})]",
     tag="json_extract_string({}, {})",
     tag_path='$."{}"',
     tagged_jobs="(SELECT *, unnest(coalesce(list_transform(map_entries(from_json(tags, '\"MAP(VARCHAR, VARCHAR)\"')),"

@@ -10,13 +10,15 @@ import re
 import shutil
 import signal
 import stat
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePath
 
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.history import folder_lock
 from jobacct.collector.host.output import open_folder_of
 from jobacct.collector.usage import export_trino
-from jobacct.collector.usage.export_stream import MONTH, MonthFile
+from jobacct.collector.usage.export_stream import EMPTY_MONTH, MONTH, MonthFile
 from jobacct.collector.usage.tables import TABLES
 
 _FILE = "jobacct.parquet"
@@ -27,31 +29,47 @@ _DRAFT = re.compile(r"\.jobacct-draft-[0-9a-f]{16}")
 
 
 class ExportDraft:
-    """The export's own folder alone decides who gets in, so what is inside it is readable whatever the umask."""
+    """Only its owner may read it, and the group `gid` if there is one, whatever the umask and the folder around it."""
 
-    def __init__(self, draft: str) -> None:
-        self._new, self.scratch = f"{draft}/new", f"{draft}/scratch"
+    def __init__(self, draft: str, gid: int | None) -> None:
+        self._new, self.scratch, self._gid = f"{draft}/new", f"{draft}/scratch", gid
+        self.rows = Counter[str]()  # by table
         for folder in self.scratch, self._new, *(f"{self._new}/{table}" for table in TABLES):
-            _make_folder(folder)
+            self._make_folder(folder)
 
     def add(self, files: Iterable[MonthFile]) -> None:
         for file in files:
-            _make_folder(folder := f"{self._new}/{file.table}/month={file.month}")
-            _write(f"{folder}/{_FILE}", file.chunks)
+            self._make_folder(f"{self._new}/{file.table}/month={file.month}")
+            self.write(f"{file.table}/month={file.month}/{_FILE}", file.chunks)
+            self.rows[file.table] += file.rows
+
+    def write(self, name: str, chunks: Iterable[bytes]) -> None:
+        with open(f"{self._new}/{name}", "xb") as file:
+            _admit(file.fileno(), self._gid, 0o640)
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _make_folder(self, path: str) -> None:
+        os.mkdir(path)
+        _admit(path, self._gid, 0o750)
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[ExportDraft]:
+def replacing(path: str, gid: int | None = None) -> Iterator[ExportDraft]:
     """The draft takes the place of the export in `path`, unless the block raises."""
     try:
-        with _opened(path) as folder, _locked(folder, path) as check_lock:
+        with _opened(path, gid) as folder, _locked(folder, path) as check_lock:
             _check_all_is_ours(folder, path)
             _clear_drafts(folder)
             with _new_draft(folder) as draft:
-                yield ExportDraft(draft)
-                _write(f"{draft}/new/{_STATEMENTS}", [os.fsencode(export_trino.declarations(os.path.abspath(path)))])
+                yield (new := ExportDraft(draft, gid))
+                new.write(_STATEMENTS, [os.fsencode(export_trino.declarations(os.path.abspath(path)))])
                 check_lock()
                 _check_all_is_ours(folder, path)
+                if not new.rows.total() and _has_rows(folder):
+                    cause = f"no job was found, so the export in {path!r} stays as it is"
+                    raise InputError(cause, "check the source, or delete that export first")
                 _put_in_place(folder, draft)
     except OSError as error:
         cause = f"cannot export to {path!r}: {error.strerror or error}"
@@ -69,17 +87,29 @@ def _held(name: str, parent: int | None = None) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _opened(path: str, mode: int = 0o700) -> Iterator[str]:
+def _opened(path: str, gid: int | None) -> Iterator[str]:
+    """A folder that exists keeps its permissions, and those above a new one get the usual ones."""
     if not path:
         raise InputError("the folder's name is empty", "name one, as in --parquet export")
+    with _entered(path, 0o700) as (folder, is_new):
+        if is_new:
+            _admit(folder, gid, 0o750)
+        yield folder
+
+
+@contextlib.contextmanager
+def _entered(path: str, mode: int) -> Iterator[tuple[str, bool]]:
+    """The folder, and whether it had to be made."""
+    path, is_new = str(PurePath(path)), False  # without any "." or a last "/"
     with contextlib.ExitStack() as stack:
-        if not os.path.lexists(above := os.path.dirname(path := path.rstrip("/") or "/") or "."):
-            stack.enter_context(_opened(above, 0o777))
+        if not os.path.lexists(above := os.path.dirname(path) or "."):
+            stack.enter_context(_entered(above, 0o777))
         parent, name = open_folder_of(path)
         stack.callback(os.close, parent)
         with contextlib.suppress(FileExistsError):
             os.mkdir(name or ".", mode, dir_fd=parent)
-        yield stack.enter_context(_held(name or ".", parent))
+            is_new = True
+        yield stack.enter_context(_held(name or ".", parent)), is_new
 
 
 @contextlib.contextmanager
@@ -95,6 +125,11 @@ def _check_all_is_ours(folder: str, path: str) -> None:
     if (name := next(_foreign_names(folder), None)) is not None:
         cause = f"{os.path.join(path, name)!r} is in the way, and jobacct did not write it"
         raise InputError(cause, "move it, or export to another folder")
+
+
+def _has_rows(folder: str) -> bool:
+    tables = filter(os.path.isdir, (f"{folder}/{table}" for table in TABLES))
+    return any(name != f"month={EMPTY_MONTH}" for table in tables for name in os.listdir(table))
 
 
 def _foreign_names(folder: str) -> Iterator[str]:
@@ -176,14 +211,8 @@ def _rename_all(renames: list[tuple[str, str]]) -> None:
         undo.pop_all()
 
 
-def _make_folder(path: str) -> None:
-    os.mkdir(path)
-    os.chmod(path, 0o755)
-
-
-def _write(path: str, chunks: Iterable[bytes]) -> None:
-    with open(path, "xb") as file:
-        os.fchmod(file.fileno(), 0o644)
-        file.writelines(chunks)
-        file.flush()
-        os.fsync(file.fileno())
+def _admit(file: str | int, gid: int | None, mode: int) -> None:
+    """Without a group, only the owner's part of the mode."""
+    if gid is not None:
+        os.chown(file, -1, gid)
+    os.chmod(file, mode & 0o700 if gid is None else mode)

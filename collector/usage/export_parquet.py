@@ -34,7 +34,7 @@ def month_files(
                 sql.execute(f"COPY ({query}) TO {quoted(path)} ({_FORMAT})", parameters)
                 with open(path, "rb") as file:
                     size = os.fstat(file.fileno()).st_size
-                    yield MonthFile(table, "{}-{:02}".format(*month), size, chunks_of(file, size))
+                    yield MonthFile(table, "{}-{:02}".format(*month), rows, size, chunks_of(file, size))
             finally:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path)

@@ -1,4 +1,4 @@
-"""An export on its way from the hub. Each file follows a line with its table, month and size, and a last line ends all.
+"""An export on its way from the hub. Each file follows a line of its table, month, rows and size. A last line ends all.
 
 No path is sent, so the receiver alone decides where a file goes.
 """
@@ -11,8 +11,9 @@ from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.usage.tables import TABLES
 
 MONTH = r"[0-9]{4}-(?:0[1-9]|1[0-2])"
+EMPTY_MONTH = "1970-01"  # under which a table without rows has its one file
 
-_HEADING = re.compile(rf"({'|'.join(TABLES)}) ({MONTH}) ([0-9]{{1,15}})\n".encode())
+_HEADING = re.compile(rf"({'|'.join(TABLES)}) ({MONTH}) ([0-9]{{1,15}}) ([0-9]{{1,15}})\n".encode())
 _END = b"end\n"
 _LONGEST_LINE = 64
 _CHUNK = 1 << 20
@@ -23,6 +24,7 @@ class MonthFile(NamedTuple):
 
     table: str
     month: str
+    rows: int
     size: int
     chunks: Iterator[bytes]
 
@@ -37,7 +39,7 @@ def chunks_of(stream: IO[bytes], size: int) -> Iterator[bytes]:
 
 def send(files: Iterable[MonthFile], stream: IO[bytes]) -> None:
     for file in files:
-        stream.write(f"{file.table} {file.month} {file.size}\n".encode())
+        stream.write(f"{file.table} {file.month} {file.rows} {file.size}\n".encode())
         stream.writelines(file.chunks)
     stream.write(_END)
 
@@ -47,11 +49,11 @@ def receive(stream: IO[bytes]) -> Iterator[MonthFile]:
     while (line := stream.readline(_LONGEST_LINE)) != _END:
         if not (heading := _HEADING.fullmatch(line)):
             raise _broken("has something other than a month of a table" if line else "is cut short")
-        table, month, size = heading[1].decode(), heading[2].decode(), int(heading[3])
+        table, month, rows, size = heading[1].decode(), heading[2].decode(), int(heading[3]), int(heading[4])
         if (table, month) in seen:
             raise _broken("has a month twice")
         seen.add((table, month))
-        yield MonthFile(table, month, size, chunks_of(stream, size))
+        yield MonthFile(table, month, rows, size, chunks_of(stream, size))
     if {table for table, _ in seen} != set(TABLES):
         raise _broken("lacks a table")
 

@@ -19,6 +19,7 @@ class Overview(NamedTuple):
     parts: dict[str, list[Row]]
     left_out: int  # unverified jobs
     details_since: float | None  # set if the window reaches months of which only totals are left
+    lacks_running: bool = False  # the source has only steps that have ended
 
     @property
     def total(self) -> Row:

@@ -10,6 +10,8 @@ from jobacct.collector.usage.dialects import SQLITE, Engine
 from jobacct.collector.usage.rows import job_row, node_rows
 from jobacct.collector.usage.tables import TABLES, FlatRow
 
+_OF_THE_DISK = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+
 
 class _NearestRank:
     def __init__(self) -> None:
@@ -28,7 +30,8 @@ class _NearestRank:
 def flat_rows(jobs: Iterable[Job], with_nodes: bool) -> Iterator[tuple[str, FlatRow]]:
     for job in jobs:
         yield "jobs", (whole := job_row(job))
-        yield from (("nodes", row) for row in (node_rows(job, whole) if with_nodes else ()))
+        if with_nodes or whole["stepwise"]:
+            yield from (("nodes", row) for row in node_rows(job, whole))
 
 
 @contextlib.contextmanager
@@ -45,7 +48,9 @@ def sqlite_engine(rows: Iterable[tuple[str, FlatRow]]) -> Iterator[Engine]:
             sql.execute("CREATE INDEX nodes_by_run ON nodes (run_id)")
             yield Engine(SQLITE, lambda text, values: sql.execute(text, values).fetchall())
     except sqlite3.OperationalError as error:
-        fix = "point TMPDIR at a folder with room, or shorten the window"
+        fix = f"usage needs SQLite 3.26 or later with its JSON functions, and this Python has {sqlite3.sqlite_version}"
+        if error.sqlite_errorcode & 0xFF in _OF_THE_DISK:
+            fix = "point TMPDIR at a folder with room, or shorten the window"
         raise UnavailableError(f"the jobs cannot be summed in a temporary database ({error})", fix) from error
 
 

@@ -1,16 +1,27 @@
 """The statement that makes the rows of a question: shares of jobs, then sums by group, then their order."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from jobacct.collector.usage.question import EFFICIENCIES, MOST_ROWS, PERCENTILES, PERIODS, Question
-from jobacct.collector.usage.statement import KEPT_KEYS, Statement, overlaps, share, with_periods
+from jobacct.collector.usage.statement import (
+    KEPT_KEYS,
+    STEPWISE,
+    Statement,
+    jobs_of_month,
+    overlaps,
+    share,
+    step_sums,
+    with_periods,
+)
 from jobacct.collector.usage.suggested import needs, suggested
 from jobacct.collector.usage.tables import SUMS
 
 _KEYS = {key: f"j.{column}" for key, column in KEPT_KEYS.items()}
 _KEYS |= {"name": "j.name", "state": "j.state", "job": "j.label", "tag": "j.tag", "node": "n.node"}
-_KEYS |= dict.fromkeys(PERIODS, "p.since")  # the caller names the period
 _WORST_FIRST = ("wasted_cpu_s", "wasted_memory_byte_s", "cpu_s")
+
+_Source = Literal["jobs", "steps", "months"]
 
 
 def sums_text(statement: Statement, with_months: bool) -> str:
@@ -18,7 +29,9 @@ def sums_text(statement: Statement, with_months: bool) -> str:
     question = statement.question
     names = {key: f"key_{index}" for index, key in enumerate(question.keys)}
     keys = list(names.values())
-    shares = " UNION ALL ".join(_shares(statement, names, folded) for folded in (False, True)[: 1 + with_months])
+    sources: list[_Source] = ["jobs", "steps"] if _needs_steps(statement) else ["jobs"]
+    sources += ["months"] if with_months else []
+    shares = " UNION ALL ".join(_shares(statement, names, source) for source in sources)
     if "job" in question.by:  # each row is a group already, and millions of groups would not fit in memory
         figures = _figures(lambda _, values: values, lambda values, _: values) | {"run_id": "s.run_id"}
         grouping = ""
@@ -37,32 +50,39 @@ def sums_text(statement: Statement, with_months: bool) -> str:
     )
 
 
-def _shares(statement: Statement, names: dict[str, str], folded: bool) -> str:
-    """A row for each job, or monthly total, in each of its groups."""
-    question, dialect = statement.question, statement.dialect
-    source = f"{'months' if folded else dialect.tagged_jobs if 'tag' in names else 'jobs'} j"
-    since, until, owner = statement.since, statement.until, "j"
-    if "node" in names:
-        source, owner = f"{source} LEFT JOIN nodes n ON n.run_id = j.run_id AND n.uid = j.uid", "n"
+def _needs_steps(statement: Statement) -> bool:
+    """Whether a stepwise job may have to be taken apart."""
+    return statement.cuts_steps or bool(statement.question.period) or "node" in statement.question.by
+
+
+def _shares(statement: Statement, names: dict[str, str], source: _Source) -> str:
+    """A row for each job, or monthly total, in each of its groups. "steps" has the stepwise jobs."""
+    question, dialect, by_node = statement.question, statement.dialect, "node" in names
+    since, until, periods = statement.since, statement.until, ""
     if question.period:
-        source += f" JOIN (SELECT * FROM periods WHERE since < {until} AND until > {since}) p"
-        source += f" ON {overlaps('p.since', 'p.until')}"
+        periods = f" JOIN (SELECT * FROM periods WHERE since < {until} AND until > {since}) p"
+        periods += f" ON {overlaps('p.since', 'p.until')}"
         since, until = f"{dialect.greatest}(p.since, {since})", f"{dialect.least}(p.until, {until})"
-
-    def figure(column: str) -> str:
-        """A job of which no node is known has one row, without a node."""
-        return f"j.{column}" if owner == "j" else f"CASE WHEN n.run_id IS NULL THEN j.{column} ELSE n.{column} END"
-
-    columns = {name: _KEYS.get(key) or statement.tag(key.removeprefix("tag:")) for key, name in names.items()}
-    columns |= {column: figure(column) for column in (*SUMS, "peak_bytes")}
-    columns |= {"complete": "j.complete", "sampled": "j.sampled", "folded": str(int(folded))}
-    if folded:  # a job that was carried into a month was counted in the one before, unless the period begins here
-        columns["jobs"] = f"CASE WHEN j.carried AND j.start_unix_s > {since} THEN 0 ELSE j.jobs END"
-        columns |= {"part": "1e0", "reliable": "FALSE"}
-    else:
-        columns |= {"jobs": "1", "part": share(dialect, since, until), "reliable": "j.peak_reliable"}
-        columns |= {"run_id": "j.run_id"} if "job" in names else needs(dialect) if question.suggests else {}
-    return f"SELECT {_listed(columns)} FROM {source} WHERE {statement.of_months() if folded else statement.of_jobs()}"
+    keys = _KEYS | dict.fromkeys(PERIODS, "n.since" if source == "steps" else "p.since")  # the caller names the period
+    columns = {name: keys.get(key) or statement.tag(key.removeprefix("tag:")) for key, name in names.items()}
+    columns |= {column: f"j.{column}" for column in (*SUMS, "peak_bytes", "complete", "sampled")}
+    if source == "months":
+        columns |= {"folded": "1", "jobs": jobs_of_month(since), "part": "1e0", "reliable": "FALSE"}
+        return f"SELECT {_listed(columns)} FROM months j{periods} WHERE {statement.of_months()}"
+    columns |= {"folded": "0", "jobs": "1", "part": share(dialect, since, until), "reliable": "j.peak_reliable"}
+    columns |= {"run_id": "j.run_id"} if "job" in names else needs(dialect) if question.suggests else {}
+    tables, condition = f"{dialect.tagged_jobs if 'tag' in names else 'jobs'} j", statement.of_jobs()
+    its_own = "ON n.run_id = j.run_id AND n.uid = j.uid"
+    if source == "steps":
+        groups = ["j.node"] * by_node + ["p.since"] * bool(periods)
+        tables += f" JOIN {step_sums(dialect, groups, periods, since, until)} n {its_own}"
+        columns |= {column: f"n.{column}" for column in (*SUMS, *["peak_bytes"] * by_node)} | {"part": "1e0"}
+        return f"SELECT {_listed(columns)} FROM {tables} WHERE j.stepwise AND {condition}"
+    if by_node:  # a job of which no node is known has one row, without a node
+        tables += f" LEFT JOIN nodes n {its_own}"
+        columns |= {one: f"CASE WHEN n.run_id IS NULL THEN j.{one} ELSE n.{one} END" for one in (*SUMS, "peak_bytes")}
+    condition += f" AND NOT {STEPWISE}" * _needs_steps(statement)
+    return f"SELECT {_listed(columns)} FROM {tables}{periods} WHERE {condition}"
 
 
 def _figures(fold: Callable[[str, str], str], percentile: Callable[[str, int], str]) -> dict[str, str]:
@@ -82,12 +102,14 @@ def _figures(fold: Callable[[str, str], str], percentile: Callable[[str, int], s
 
 
 def _order(question: Question, names: dict[str, str]) -> str:
+    """SQLite has NULLS LAST only from 3.30."""
+
     def term(column: str) -> str:
         if name := names.get(column):
-            return f"length({name}), {name}" if column == "job" else f"{name} NULLS LAST"
+            return f"length({name}), {name}" if column == "job" else f"{name} IS NULL, {name}"
         # Engines add in different orders, so the last digits of a sum must not settle a tie.
         value = f"round({column}, 6)" if column in (*SUMS, *EFFICIENCIES) else column
-        return f"{value} {'ASC' if column in EFFICIENCIES else 'DESC'} NULLS LAST"
+        return f"{column} IS NULL, {value} {'ASC' if column in EFFICIENCIES else 'DESC'}"
 
     columns = dict.fromkeys(filter(None, (question.sort, question.period, *_WORST_FIRST, *names)))
     return ", ".join([*map(term, columns), *["run_id"] * ("job" in names)])

@@ -45,18 +45,24 @@ JOBS: Columns = (
     | _SUMS
     | _typed("BIGINT", "family attempt cpus records advised_mem_bytes advised_cpus")
     | _typed("DOUBLE", "submit_unix_s request_time_s")
-    | _typed("BOOLEAN", "scheduled joined peak_reliable")
+    | _typed("BOOLEAN", "scheduled joined peak_reliable stepwise idle")
 )
 STEPS: Columns = _IDS | _typed("VARCHAR", "step") | _RUN
-# A job on one of its nodes. `end_unix_s` is the job's.
-NODES: Columns = _IDS | _typed("VARCHAR", "node") | _typed("DOUBLE", "end_unix_s") | _SUMS | {"peak_bytes": "BIGINT"}
+# A job on one of its nodes, with the job's times. For a `stepwise` job it is one `step` there, with the step's times.
+NODES: Columns = (
+    _IDS
+    | _typed("VARCHAR", "node step")
+    | _typed("DOUBLE", "start_unix_s end_unix_s")
+    | _SUMS
+    | {"peak_bytes": "BIGINT"}
+)
 # What is left of jobs past their retention: sums for one month, which lasts from `start_unix_s` to `end_unix_s`.
-# `carried` rows are of jobs that began in an earlier month. Rows with the same keys add up.
+# `carried_from_unix_s` is the end of the last earlier month in which its jobs ran. Rows with the same keys add up.
 MONTHS: Columns = (
     _typed("BIGINT", "uid")
     | _typed("VARCHAR", "user_name cluster account partition_name qos")
-    | _typed("DOUBLE", "start_unix_s end_unix_s")
-    | _typed("BOOLEAN", "carried complete sampled unverified")
+    | _typed("DOUBLE", "start_unix_s end_unix_s carried_from_unix_s")
+    | _typed("BOOLEAN", "complete sampled unverified")
     | _typed("BIGINT", "jobs peak_bytes")
     | _SUMS
 )

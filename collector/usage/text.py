@@ -127,6 +127,8 @@ def remarks(found: Overview) -> Iterator[str]:
         yield f"Sampled: {jobs_text(count)}. A peak that may be far too low adds to no percentile and no wasted memory."
     if found.total["jobs"] and found.total["allocated_cpu_s"] is None and not found.total["allocated_memory_byte_s"]:
         yield "No job asked for CPUs or memory, so no waste is known; 'jobacct run' takes --cpus and --mem."
+    if found.lacks_running:
+        yield "Steps that still run are not counted, since the hub gets each when it ends."
     yield from (f"{text[0].upper()}{text[1:]}." for text in omissions(found))
 
 

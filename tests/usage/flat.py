@@ -54,6 +54,14 @@ def drawn_rows(seed, count=120):
             columns[f"wasted_{resource}"] = held * (1 - part) if complete and draw.random() < 0.8 else None
         rows.append(made := job(number, start, elapsed_s, draw.randint(1, 3), **columns))
         names, whole = draw.sample(["n1", "n2", "n3"], draw.randint(0, 3)), made[1]
+        if names and number % 4 == 0:  # a step at each end, and perhaps one in the middle
+            whole["stepwise"], length = True, elapsed_s / 10
+            for name, place in zip(names, (0, 9, 5), strict=False):
+                times = {"start_unix_s": start + place * length, "end_unix_s": start + (place + 1) * length}
+                shares = {key: whole[key] and whole[key] / len(names) for key in SUMS} | times | {"step": name}
+                node = {"node": draw.choice(names)} | {key: whole[key] for key in ("run_id", "uid", "peak_bytes")}
+                rows.append(("nodes", node | shares))
+            continue
         for name in names:
             shares = {key: whole[key] and whole[key] / len(names) for key in SUMS}
             rows.append(

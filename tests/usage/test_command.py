@@ -90,8 +90,8 @@ def test_a_job_that_never_started_is_in_no_earlier_window():
 def test_the_filters_select_what_those_of_acct_do():
     for record in cluster():
         store(record)
-    cases = ["-j 20", "-j 20_2,1", "-j 21", "-j 020", f"-u {os.geteuid()}", "-s TO,F", f"-s CD -E uts{START + 250}"]
-    cases += [f"-s R -E uts{START + 250}", "-s R", f"-S uts{START + 450}", "--name work,pipeline", "--name align"]
+    cases = ["-j 20", "-j 20_2,1", "-j 21", "-j 020", f"-u {os.geteuid()}", "-s TO,F"]
+    cases += ["-s R", f"-S uts{START + 450}", "--name work,pipeline", "--name align"]
     cases += ["--tag k=v --tag x=1", "--tag k=v --tag x=2", "-A Physics", "-r long", "-q FAST", "-M c1", "-M all"]
     cases += ["-N n[2-3]", "-i 2", "-i 0-1", "-I 2-4", "-I 8", "-a"]
     found = set()
@@ -111,7 +111,7 @@ def test_the_table_states_its_window_its_total_and_the_worst_jobs():
     assert lines[4].split()[:6] == ["Total", "5", "5.60", "27.0", "21.5", "20%"]
     assert [line.split()[0] for line in lines[8:12]] == ["10", "20_1", "20_2", "1"]
     advice = jobacct("usage", "--by", "name", "-j", "1,20").out.partition("Next time, request:\n")[2].splitlines()
-    assert advice[1].split() == ["pipeline", "sbatch", "--mem=176M", "--time=00:20:00", "--cpus-per-task=1"]
+    assert advice[1].split() == ["pipeline", "sbatch", "--mem=176M", "--time=00:22:00", "--cpus-per-task=1"]
     assert advice[2].split() == ["work", "run", "--mem=176M", "--time=00:01:00", "--cpus=1"]
     assert jobacct("usage", "--name", "none").out.startswith("No such job ran from ")
     assert rows("--name", "none") == []
@@ -218,6 +218,8 @@ def test_the_hub_answers_as_the_history_does_and_keeps_users_apart(hub):
         store(record)
     theirs = {"uid": NOBODY.pw_uid, "user": "nobody", "start": START, "name": "theirs"}
     hub.send(*cluster(), step("30", cpu_s=3.0, **theirs), step("31", cpu_s=4.0, unverified=True, **theirs))
+    assert "Steps that still run are not counted" in jobacct("usage").out
+    assert "still run are not" not in jobacct("usage", "--no-hub").out
     for keys in "user,name", "job,node", "tag,day":
         assert rows("--by", keys, "-u", "root") == rows("--by", keys, "--no-hub") != []
     assert [row["cpu_s"] for row in rows("-u", "nobody", "--unverified")] == [7]

@@ -44,7 +44,9 @@ def out(tmp_path):
 
 
 def export(out, *options):
-    assert jobacct("export", "--parquet", out, *options) == (0, "", "")
+    status, said, error = jobacct("export", "--parquet", out, *options)
+    assert (status, error) == (0, "")
+    return said
 
 
 def rows(out, table, columns):
@@ -59,7 +61,7 @@ def contents(folder):
 
 def write_marked(out, mark, month="2026-03"):
     with replacing(str(out)) as draft:
-        draft.add(MonthFile(table, month, len(mark), iter([mark])) for table in TABLES)
+        draft.add(MonthFile(table, month, 1, len(mark), iter([mark])) for table in TABLES)
 
 
 def marks(out):
@@ -72,18 +74,19 @@ def test_each_job_step_and_node_is_a_row_in_the_utc_month_of_its_end(out, monkey
     store(step("1", "0", start=APRIL - 10.25, cpu_s=3.0, peak_mib=50))
     store(step("1", "1", start=APRIL - 10, cpu_s=4.0, peak_mib=70))
     store(step("2", start=APRIL - 100, name=HOSTILE, tags={"k": "v"}))
-    export(out)
+    assert export(out) == "Exported 2 jobs and 3 steps from this machine's history. Only you may read the files.\n"
     assert sorted(os.listdir(out)) == NAMES
     assert rows(out, "steps", "job, step, month, cpu_s, peak_bytes") == [
         ("1", "0", "2026-03", 3.0, 50 * MIB),
         ("1", "1", "2026-04", 4.0, 70 * MIB),
         ("2", "0", "2026-03", 8.0, 100 * MIB),
     ]
-    for table in "jobs", "nodes":
-        assert rows(out, table, "job, month, cpu_s, joules") == [
-            ("1", "2026-04", 7.0, None),
-            ("2", "2026-03", 8.0, None),
-        ]
+    assert rows(out, "jobs", "job, month, cpu_s, joules") == [("1", "2026-04", 7.0, None), ("2", "2026-03", 8.0, None)]
+    assert rows(out, "nodes", "job, step, month, cpu_s") == [
+        ("1", "0", "2026-03", 3.0),
+        ("1", "1", "2026-04", 4.0),
+        ("2", None, "2026-03", 8.0),
+    ]
     job = pandas.read_parquet(out / "jobs").set_index("job").loc["2"]
     assert (job["name"], job["tags"], job["month"]) == (stored_text(HOSTILE), '{"k":"v"}', "2026-03")
 
@@ -113,6 +116,17 @@ def test_a_second_export_leaves_nothing_of_the_first(out, tmp_path, monkeypatch)
     assert rows(out, "jobs", "job, month") == rows(out, "steps", "job, month") == [("2", "2026-04")]
     assert sorted(os.listdir(out)) == sorted([*NAMES, "notes"])
     assert os.listdir(out / "jobs") == ["month=2026-04"]
+
+
+def test_an_export_with_no_job_replaces_only_one_that_has_none(out, tmp_path, monkeypatch):
+    assert export(out).startswith("Exported 0 jobs from")
+    export(out)
+    store(step())
+    export(out)
+    before = contents(out)
+    monkeypatch.setenv("JOBACCT_STATE_DIR", str(tmp_path / "typo"))
+    status, said, error = jobacct("export", "--parquet", out, "--no-hub")
+    assert (status, said, "no job was found" in error, contents(out)) == (125, "", True, before)
 
 
 def test_a_spool_that_is_away_leaves_the_old_export(out, tmp_path):
@@ -163,18 +177,27 @@ def test_the_folder_may_have_any_name(tmp_path, name):
     assert sorted(os.listdir(tmp_path / name)) == NAMES
 
 
+def modes(*paths):
+    return {stat.filemode(path.stat().st_mode) for path in paths}
+
+
 @pytest.mark.parametrize("umask", [0, 0o077])
-def test_the_folder_alone_decides_who_reads(out, umask):
+def test_only_the_owner_may_read_unless_a_group_is_named(out, tmp_path, umask):
+    gid = NOBODY.pw_gid if os.geteuid() == 0 else os.getegid()
     old = os.umask(umask)
     try:
-        write_marked(out, b"1")
-        assert stat.S_IMODE(out.stat().st_mode) == 0o700
-        out.chmod(0o750)
+        write_marked(f"{out}/./.", b"1")
+        assert modes(out) == {"drwx------"}
+        out.chmod(0o755)
         write_marked(out, b"2")
+        said = export(shared := tmp_path / "shared", "--group", gid)
     finally:
         os.umask(old)
-    assert stat.S_IMODE(out.stat().st_mode) == 0o750
-    assert {stat.filemode(path.stat().st_mode) for path in out.rglob("*")} == {"drwxr-xr-x", "-rw-r--r--"}
+    assert (modes(out), modes(*out.rglob("*"))) == ({"drwxr-xr-x"}, {"drwx------", "-rw-------"})
+    assert modes(shared, *shared.rglob("*")) == {"drwxr-x---", "-rw-r-----"}
+    assert {path.stat().st_gid for path in (shared, *shared.rglob("*"))} == {gid}
+    assert f"Only you and the group {gid} may read" in said
+    assert "there is no group 'no such'" in jobacct("export", "--parquet", out, "--group", "no such").err
 
 
 def test_two_exports_do_not_share_a_folder(out):
@@ -218,16 +241,16 @@ def test_the_next_export_clears_up_after_a_kill_even_if_it_fails(out, monkeypatc
     assert (sorted(os.listdir(out)), marks(out)) == (NAMES, [b"old" if number is None else b"new"] * 4)
 
 
-WHOLE = b"".join(f"{table} 2026-03 3\nnew".encode() for table in TABLES) + b"end\n"
+WHOLE = b"".join(f"{table} 2026-03 1 3\nnew".encode() for table in TABLES) + b"end\n"
 
 
 @pytest.mark.parametrize(
     "sent",
     [
-        *(WHOLE[:length] for length in (0, 5, 16, len(WHOLE) - 4)),
-        *(heading + b" 1\nx" + WHOLE for heading in (b"../jobs 2026-03", b"jobs ../../x", b"/tmp/jobs 2026-03")),
-        b"jobs 2026-03 1\nx" + WHOLE,
-        b"jobs 2026-04 -1\n" + WHOLE,
+        *(WHOLE[:length] for length in (0, 5, 18, len(WHOLE) - 4)),
+        *(heading + b" 1 1\nx" + WHOLE for heading in (b"../jobs 2026-03", b"jobs ../../x", b"/tmp/jobs 2026-03")),
+        b"jobs 2026-03 1 1\nx" + WHOLE,
+        b"jobs 2026-04 1 -1\n" + WHOLE,
         WHOLE.partition(b"new")[2],
     ],
 )
@@ -283,7 +306,7 @@ def test_the_hub_exports_only_what_the_caller_may_see(hub, scratch):
 
 def test_the_hub_and_the_history_export_alike_and_a_hub_that_is_away_changes_nothing(hub, out, tmp_path):
     hub.send(store(step("1", start=APRIL, name=HOSTILE)), store(step("2", start=MARCH)))
-    export(out)
+    assert export(out).startswith("Exported 2 jobs and 2 steps from the hub at ")
     export(tmp_path / "local", "--no-hub")
     for table in TABLES:
         assert rows(out, table, "*") == rows(tmp_path / "local", table, "*")

@@ -1,19 +1,28 @@
 """The recipes of docs/export.md: the files of examples/, under the commands that the page gives."""
 
 import calendar
+import io
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from jobacct.collector.core.record import Limits, Quality
+from jobacct.collector.usage.export_folder import replacing
+from jobacct.collector.usage.export_parquet import month_files
+from jobacct.collector.usage.months import fold_months
+from jobacct.collector.usage.scope import EVERYONE
 from tests.support.downloads import downloaded
 from tests.support.history import MIB, step, store, stored_records
+from tests.usage.flat import DAY, duck_holding, job
 
 ROOT = Path(__file__).parents[2]
 SNAKEMAKE = "snakemake>=9,<10"
@@ -32,20 +41,43 @@ def follow(recipe, example, folder, *programs):
 
 
 def test_pandas_finds_who_wasted_most_in_each_month(tmp_path):
-    def job(number, user, month, cpus, cpu_h, **changes):
+    def run(number, user, month, cpus, cpu_h, **changes):
         times = {"start": calendar.timegm((2026, month, 9, 0, 0, 0)), "elapsed_s": 3600.0, "cpu_s": cpu_h * 3600.0}
         store(step(str(number), user=user, limits=Limits(cpus=cpus), **times, **changes))
 
     for number, (user, cpus) in enumerate([("a", 2), ("b", 8), ("c", 3), ("d", 5), ("c", 4)], 1):
-        job(number, user, 3, cpus, 1)
-    job(6, "a", 4, 16, 0.5)
-    job(7, "b", 4, 64, 1, quality=Quality(complete=False))
-    lines = follow("waste in pandas", "waste.py", tmp_path).splitlines()
-    assert [line.split() for line in lines[2:]] == [
+        run(number, user, 3, cpus, 1)
+    run(6, "a", 4, 16, 0.5)
+    run(7, "b", 4, 64, 1, quality=Quality(complete=False))
+    run(8, "e", 4, 99, 1, uid=4001, unverified=True)
+    *lines, unverified, unknown = follow("waste in pandas", "waste.py", tmp_path).splitlines()
+    assert (unverified.split()[-1], unknown.split()[-1]) == ("1", "1")
+    assert [line.split() for line in lines[3:]] == [
         ["2026-03", "b", "8.0", "7.0"],
         ["c", "7.0", "5.0"],
         ["d", "5.0", "4.0"],
         ["2026-04", "a", "16.0", "15.5"],
+    ]
+
+
+def test_pandas_adds_the_monthly_totals_and_says_what_it_left_out(tmp_path):
+    def printed(*options):
+        with (
+            mock.patch("sys.argv", ["waste.py", str(tmp_path / "out"), *options]),
+            redirect_stdout(out := io.StringIO()),
+        ):
+            runpy.run_path(str(ROOT / "examples/waste.py"))
+        return out.getvalue().splitlines()
+
+    start, waste = calendar.timegm((2026, 3, 9, 0, 0, 0)), {"allocated_cpu_s": 7200, "wasted_cpu_s": 3600}
+    with duck_holding([job(n, start + n * 30 * DAY, unverified=True, **waste) for n in (0, 1)]) as sql:
+        fold_months(sql, start + 25 * DAY)
+        sql.execute("DELETE FROM jobs WHERE run_id = 0")
+        with replacing(str(tmp_path / "out")) as draft:
+            draft.add(month_files(sql, EVERYONE, draft.scratch))
+    assert printed() == ["No job is left to list.", "Jobs left out as unverified (--unverified adds them): 2"]
+    assert [line.split() for line in printed("--unverified")[2:]] == [
+        [month, "user1", "2.0", "1.0"] for month in ("2026-03", "2026-04")
     ]
 
 

@@ -1,11 +1,12 @@
 """The statements, over flat rows, on SQLite and DuckDB."""
 
 import random
+import sqlite3
 from dataclasses import asdict
 
 import pytest
 
-from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.usage import answer, sums
 from jobacct.collector.usage.dialects import duckdb_engine
 from jobacct.collector.usage.months import fold_months
@@ -101,6 +102,7 @@ def test_too_many_rows_are_refused_and_not_cut(holding, monkeypatch):
 
 
 DONE = {"advised_mem_bytes": GIB, "advised_cpus": 2, "elapsed_s": 600}
+MISSING = {"complete": False, "request_mem_bytes": 200 * GIB, "request_cpus": 32, "elapsed_s": 60}
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,16 @@ DONE = {"advised_mem_bytes": GIB, "advised_cpus": 2, "elapsed_s": 600}
         ([DONE, {"state": "OUT_OF_MEMORY", "request_mem_bytes": 6 * GIB, "node_count": 2}], (6 * GIB, 2, 900)),
         ([DONE, {"state": "OUT_OF_MEMORY"}], (None, 2, 900)),
         ([DONE, {"state": "TIMEOUT", "elapsed_s": 100, "request_time_s": HOUR}], (GIB, 2, 2 * HOUR)),
-        ([DONE, {"peak_bytes": 2 * GIB, "cpu_s": 3500, "elapsed_s": 1000}], (3 * GIB, 4, 1500)),
+        ([DONE, {"peak_bytes": 2 * GIB, "cpu_s": 3100, "elapsed_s": 1000}], (3 * GIB, 3, 2580)),
+        ([DONE, DONE | {"state": "OUT_OF_MEMORY", "elapsed_s": 10 * HOUR}], (GIB, 2, 15 * HOUR)),
+        ([DONE, DONE | {"state": "CANCELLED", "elapsed_s": 10 * HOUR}], (GIB, 2, 15 * HOUR)),
+        ([DONE | {"cpu_s": 1200, "request_cpus": 2}], (GIB, 2, 900)),
+        ([DONE | {"cpu_s": 1200, "request_cpus": 64}], (GIB, 2, 900 + 600)),
+        ([DONE | {"cpu_s": 120_000, "request_cpus": 400, "node_count": 100}], (GIB, 2, 900 + 660)),
+        ([DONE, MISSING], (200 * GIB, 32, 900)),
+        ([DONE, MISSING | {"node_count": 2, "cpu_s": 1, "peak_bytes": GIB}], (100 * GIB, 16, 900)),
+        ([DONE, MISSING | {"complete": True, "idle": True, "cpu_s": 0}], (GIB, 2, 900)),
+        ([DONE, {"cpu_s": 1, "elapsed_s": 1e-310}], (GIB, 2, 900)),
         ([{"peak_bytes": GIB, "elapsed_s": 1}], (None, None, 60)),
         ([DONE | {"state": "FAILED"}], (None, None, None)),
         ([DONE, DONE | {"uid": 2}], (None, None, None)),
@@ -141,6 +152,36 @@ def test_sqlite_and_duckdb_agree(seed):
     assert seen > 50
 
 
+def test_an_old_sqlite_has_all_that_is_needed(monkeypatch):
+    """3.26 has no NULLS LAST and no FILTER, and takes 999 parameters."""
+    connect, texts = sqlite3.connect, []
+
+    def old(name):
+        sql = connect(name)
+        sql.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
+        sql.set_trace_callback(texts.append)
+        return sql
+
+    monkeypatch.setattr(sqlite3, "connect", old)
+    with sqlite_engine(drawn_rows(0, 20)) as engine:
+        found = asked(engine, by=["name", "tag", "month"], parts=ALL_PARTS, jobs=[*map(str, range(2000))])
+    assert found.total["jobs"] > 10
+    assert [text for text in texts if "NULLS" in text or "FILTER" in text] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "said"), [("SELECT none()", "SQLite 3.26"), ("INSERT INTO jobs (job) VALUES (zeroblob(1e6))", "TMPDIR")]
+)
+def test_sqlites_errors_name_their_own_fix(text, said):
+    def fail():
+        with sqlite_engine([]) as engine:
+            engine.fetch("PRAGMA max_page_count = 1", [])
+            engine.fetch(text, [])
+
+    with pytest.raises(UnavailableError, match=said):
+        fail()
+
+
 def folded(sql, before):
     fold_months(sql, at(before))
     sql.execute("DELETE FROM jobs WHERE end_unix_s < ?", [at(before)])
@@ -165,9 +206,22 @@ def test_monthly_totals_give_the_same_sums_and_counts():
         for before in "2026-03-01", "2026-04-01", "2026-04-01":
             folded(sql, before)
             assert list(figures()) == expected
-        assert sql.execute("SELECT count(*) FROM months WHERE carried").fetchall()[0][0] > 10
+        assert sql.execute("SELECT count(*) FROM months WHERE carried_from_unix_s > 0").fetchall()[0][0] > 10
         months = picked(duckdb_engine(sql), "month peak_bytes_p95", by=["month"], until=at("2026-05-01"))
     assert [month for month, p95 in months if p95 is not None] == ["2026-04"]
+
+
+def test_monthly_totals_count_a_job_only_in_the_months_in_which_a_step_ran():
+    january, march = at("2026-01-20"), at("2026-03-20")
+    rows = [job(1, january, march - january, cpu_s=3, stepwise=True)]
+    for cpu_s, start in (1, january), (2, march):
+        times = {"start_unix_s": start, "end_unix_s": start}
+        rows.append(("nodes", {"run_id": 1, "uid": 1, "step": str(cpu_s), "cpu_s": cpu_s} | times))
+    with duck_holding(rows) as sql:
+        folded(sql, "2026-04-01")
+        engine = duckdb_engine(sql)
+        assert picked(engine, "month jobs cpu_s", by=["month"]) == [("2026-01", 1, 1), ("2026-03", 1, 2)]
+        assert [picked(engine, "jobs cpu_s", since=at(f"2026-0{n}-01")) for n in (1, 2)] == [[(1, 3)], [(1, 2)]]
 
 
 def test_a_question_that_totals_cannot_answer_names_the_date():

@@ -56,7 +56,9 @@ def records_of(number, draw):
 
     if number % 4 == 0:
         asked = Request(mem_bytes=4096 * MIB)
-        return [step(job, unverified=number % 8 == 0, tags=tags, request=asked, **ran, **own, **used())]
+        own |= {"unverified": number % 8 == 0, "tags": tags, "request": asked}
+        starts = [ran["start"] + 20 * DAY * index for index in range(1 + (number % 3 == 0))]
+        return [step(job, str(at), **ran | {"start": start}, **own, **used()) for at, start in enumerate(starts)]
     names, count = ",".join(f"n{node + 1}" for node in nodes), len(nodes)
     facts = {
         "account": draw.choice(["physics", "o'brien", None]),
@@ -98,7 +100,8 @@ class Site:
         self._config.write_text(hub.config)
 
     def export(self):
-        assert jobacct("export", "--parquet", self._out, "--config", self._config) == (0, "", "")
+        status, _, error = jobacct("export", "--parquet", self._out, "--config", self._config)
+        assert (status, error) == (0, "")
         self.trino.load(self._out / "trino.sql")
 
     def both(self, *options):
@@ -117,7 +120,8 @@ class Site:
         with contextlib.closing(HubStore(self.hub.settings["hub_dir"])) as kept, kept.writing() as sql:
             fold_months(sql, MARCH)
             for table in "steps", "nodes", "jobs":
-                sql.execute(f"DELETE FROM {table} WHERE end_unix_s < ?", [MARCH])
+                old = "SELECT run_id FROM jobs WHERE end_unix_s < ?"
+                sql.execute(f"DELETE FROM {table} WHERE run_id IN ({old})", [MARCH])
         self.hub.start()
 
 
