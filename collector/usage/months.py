@@ -21,14 +21,15 @@ def fold_months(sql: Cursor, before: float, among: str = "jobs") -> None:
     of_steps = step_sums(DUCKDB, ["p.since", "p.until"], periods, "p.since", "p.until")
     flags = ("uid", *KEPT_KEYS.values(), "complete", "sampled", "unverified")
     same = ", ".join(f"j.{column}" for column in (*flags, "peak_bytes"))
+    taken = f"j.end_unix_s < $1 AND j.run_id IN (SELECT run_id FROM {among})"
     shares = (
         f"SELECT {same}, p.since AS start_unix_s, p.until AS end_unix_s,"
         " CASE WHEN j.start_unix_s < p.since THEN p.since END AS carried_from_unix_s,"
         f" {', '.join(f'j.{column} * {part} AS {column}' for column in SUMS)}"
-        f" FROM jobs j{periods} WHERE j.end_unix_s < $1 AND NOT {STEPWISE}"
+        f" FROM jobs j{periods} WHERE {taken} AND NOT {STEPWISE}"
         f" UNION ALL SELECT {same}, n.since, n.until, lag(n.until) OVER (PARTITION BY n.run_id ORDER BY n.since),"
         f" {', '.join(f'n.{column}' for column in SUMS)}"
-        f" FROM jobs j JOIN {of_steps} n USING (run_id, uid) WHERE j.end_unix_s < $1 AND j.stepwise"
+        f" FROM jobs j JOIN {of_steps} n USING (run_id, uid) WHERE {taken} AND j.stepwise"
     )
     keys = (*flags, "start_unix_s", "end_unix_s", "carried_from_unix_s")
     columns = {key: key for key in keys} | {column: f"sum({column})" for column in SUMS}
