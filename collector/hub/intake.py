@@ -17,7 +17,7 @@ from jobacct.collector.hub.store import HubStore
 Refusals = list[tuple[int, str]]  # the index of a record, and the cause
 
 _MOST_AT_ONCE = 2000
-_CATCH_UP_S = 1.0
+_CATCH_UP_S, _SUMMING_S = 1.0, 0.02
 # The hub is busy once records have come faster than this for long enough to be a burst ahead.
 _EASY_RECORDS_A_SECOND, _BURST_S = 200, 10
 
@@ -75,8 +75,8 @@ class Intake:
                         outcome.set_result(refusals)
                 if time.monotonic() >= catch_up_at:
                     with self._store.writing() as sql:
-                        is_behind = self._keeper.stale.catch_up(sql, busy)
-                    catch_up_at = 0 if is_behind else time.monotonic() + _CATCH_UP_S
+                        is_summing = self._keeper.stale.catch_up(sql, busy)
+                    catch_up_at = time.monotonic() + (_SUMMING_S if is_summing else _CATCH_UP_S)
             except Exception as error:
                 catch_up_at = time.monotonic() + _CATCH_UP_S
                 self._tell(problem := describe_fault(error))

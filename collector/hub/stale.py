@@ -66,6 +66,8 @@ class StaleJobs:
         """Take the summer's rows, and give it the jobs that have rested, or waited. Returns whether it has any."""
         if self._given:
             self._collect(sql)
+        if self._given:
+            return True
         now = time.monotonic()
         self._resting = {job: until for job, until in self._resting.items() if until > now}
         self._waiting = {job: until for job, until in self._waiting.items() if until > now and busy}
@@ -91,6 +93,9 @@ class StaleJobs:
         except UnavailableError as error:
             logging.error("%d jobs are not yet listed, since %s", len(given), error.cause)
             self._resting |= dict.fromkeys(given, time.monotonic() + _REST_AFTER_KILL_S)
+            return
+        if sums is None:
+            self._given = given
             return
         found = schema.where(sql, "SELECT uid, job, mark FROM stale", schema.among(given))
         marks = {(uid, job): mark for uid, job, mark in found}

@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import subprocess
 import sys
+from multiprocessing import connection
 
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.hub.packed import RecordKey
@@ -26,10 +27,12 @@ class Summer:
             pickle.dump(records, self._process.stdin)
             self._process.stdin.flush()
 
-    def take(self) -> dict[JobKey, Sums]:
-        """Wait for what was given."""
+    def take(self) -> dict[JobKey, Sums] | None:
+        """None while it works."""
         assert self._process
         assert self._process.stdout
+        if not connection.wait([self._process.stdout.fileno()], 0):
+            return None
         try:
             sums: dict[JobKey, Sums] = pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import shutil
 import statistics
 import sys
 import time
@@ -15,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import psutil
 
 from benchmarks import hub_load
 from benchmarks.figures import Table, as_factor, as_mib, as_ms, ratio
 from benchmarks.hub_fill import DETAILS_DAYS, YEAR_S, Filled, fill
-from benchmarks.hub_jobs import USERS, Cluster, MadeJob
+from benchmarks.hub_jobs import FIRST_UID, USERS, Cluster, MadeJob
 from benchmarks.running import JOBACCT, Failed, Rounds, run
 from jobacct.collector.history import journal
 from jobacct.collector.history.hub_client import HubClient
@@ -56,9 +58,18 @@ def measure(quick: bool, folder: Path) -> Table:
         _lookups(table, small, large, filled, 2 if quick else 20)
         small.stop()
         _intake(table, large, cluster, filled.next_id, 1 if quick else 60)
-        peak_kib = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{large.process.pid}/status").read_text())[0]
-        table.judge("the hub's peak resident size, over all of these", int(peak_kib) << 10, as_mib, 2 << 30, "2 GiB")
+        _upkeep(table, large, folder / "export")
+        processes = large.process, *psutil.Process(large.process.pid).children()
+        peaks = (re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{one.pid}/status").read_text()) for one in processes)
+        peak = sum(int(kib) << 10 for [kib] in peaks)
+        table.judge("the peak resident sizes of the hub's processes, over all of these", peak, as_mib, 2 << 30, "2 GiB")
         return table
+
+
+def _upkeep(table: Table, hub: Hub, export: Path) -> None:
+    shutil.rmtree(export)
+    for words in ("--backup", "/dev/null"), ("--forget", FIRST_UID + 7):
+        table.tell(f"`hub {words[0]}`", f"{_timed(partial(_command, hub, 'hub', *words))():.0f} s")
 
 
 def _table(large: dict[str, int], small: dict[str, int], copies: int) -> Table:
@@ -162,15 +173,12 @@ def _lookups(table: Table, small: Hub, large: Hub, filled: Filled, count: int) -
 
 
 def _intake(table: Table, hub: Hub, cluster: Cluster, next_id: int, seconds: int) -> None:
-    path = hub.folder / "hub" / "hub.duckdb"
     for nodes, each in (4, 500), (200, 4):
         bodies, next_id = hub_load.requests(cluster, next_id, 2000 * seconds, each)
-        size, load = path.stat().st_size, os.getloadavg()[0]
+        load = os.getloadavg()[0]
         done = hub_load.flood(hub.address, hub.process.pid, bodies, each, nodes, seconds)
         table.raw[label := f"{nodes} nodes that each send {each} records at a time"] = done._asdict() | {"load": load}
         rate = done.records / done.wall_s
         result = f"{rate:,.0f} a second for {done.wall_s:.0f} s; {done.records / done.hub_cpu_s:,.0f} a CPU second"
         table.rows.append([label, result, "1,000 a second", "held" if rate >= 1000 else "missed"])
-        growth = (path.stat().st_size - size) / (0.75 * sum(map(len, bodies[: done.records // each])))
         table.tell("then, the time until every job is summed", f"{done.summed_s:.0f} s")
-        table.tell("the file's growth / the bytes of records, series and trees", as_factor(growth))

@@ -79,8 +79,9 @@ def test_the_wait_ends_without_an_allocation(store, monkeypatch, cause):
     monkeypatch.setattr(stale, "_MOST_RECORDS_AT_ONCE", 2)
     keep_busily(store, keeper := Keeper(), *(slurm_step(job, start=time.time() - 30) for job in "789"))
     if cause != "time":
-        assert (catch_up(store, keeper, busy=True), summed(store)) == (0, [])
-    assert catch_up(store, None if cause == "restart" else keeper, busy=cause != "calm") == 2
+        catch_up(store, keeper, busy=True)
+        assert summed(store) == []
+    catch_up(store, None if cause == "restart" else keeper, busy=cause != "calm")
     assert summed(store) == ["7", "8", "9"]
 
 

@@ -1,7 +1,6 @@
 """A real `jobacct hub` on loopback, with a munged and a key of its own."""
 
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -149,14 +148,15 @@ def keep(store, *records, keeper=None):
 
 
 def catch_up(store, keeper=None, busy=False):
-    """Sum the jobs that are due. Returns how many batches that took."""
+    """Sum the jobs that are due."""
     from jobacct.collector.hub.keeping import Keeper
 
+    def is_done():
+        with store.writing() as sql:
+            return not stale.catch_up(sql, busy)
+
     with contextlib.closing((keeper or Keeper()).stale) as stale:
-        for batches in itertools.count():
-            with store.writing() as sql:
-                if not stale.catch_up(sql, busy):
-                    return batches
+        wait_until(is_done, "the sums")
 
 
 def table(store, query):
