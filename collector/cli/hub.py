@@ -49,9 +49,7 @@ def main(args: argparse.Namespace) -> int:
     if not (args.status or args.imports or args.expire) and {args.backup, args.restore, args.forget} == {None}:
         return _serve(settings, args.listen)
     for name in (name for name in _OWN_SETTINGS if getattr(args, name) is not None):
-        raise InputError(
-            f"--{name.replace('_', '-')} cannot change a hub that runs", f"set {name} and restart it"
-        )
+        raise InputError(f"--{name.replace('_', '-')} cannot change a hub that runs", f"set {name} and restart it")
     if not (address := HubAddress.of(settings)):
         raise InputError("no hub is named", "give --hub HOST:PORT, or set hub in the configuration")
     if args.imports:
