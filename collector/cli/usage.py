@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sort", metavar="KEY", help="a key, or a column of --json (default: wasted_cpu_s, or else time order)")
     add("--top", type=count, metavar="N", help="only the first N rows")
     add = add_filter_arguments(parser, "those of the last 30 days", "JOB,...").add_argument
-    add("--unverified", action="store_true", help="as root, or on a hub or Trino, also count jobs on a user's own word")
+    add("--unverified", action="store_true", help="on a hub or Trino, also count jobs on a user's own word")
     add_source_arguments(parser)
     parser.add_argument("--engine", metavar="URL", help=f"ask Trino about exported files: {FORM}")
     add = parser.add_argument_group("output").add_mutually_exclusive_group().add_argument
@@ -124,7 +124,9 @@ def _question(args: argparse.Namespace, wanted: Filter) -> Question:
 def _overview(args: argparse.Namespace, wanted: Filter, question: Question) -> Overview:
     """Nothing is shown until the source is closed, which is when a spool folder that was away raises."""
     with _source(args, wanted, question) as source:
-        return overview(question, source.name, source.ask)._replace(lacks_running=source.lacks_running)
+        found = overview(question, source.name, source.ask)._replace(lacks_running=source.lacks_running)
+    is_no_news = question.unverified and (args.unverified or os.geteuid())  # they asked for them, or ran them
+    return found._replace(unverified=0) if is_no_news else found
 
 
 @contextlib.contextmanager
@@ -140,7 +142,7 @@ def _source(args: argparse.Namespace, wanted: Filter, question: Question) -> Ite
         with contextlib.closing(HubClient(hub)) as client:
             yield _UsageSource(f"the hub at {hub}", lambda asked: client.ask("usage", asdict(asked)), True)
     else:
-        question.unverified |= os.geteuid() != 0  # an ordinary user sees only their own, and may have no other kind
+        question.unverified = True  # on a lone machine, users' own runs may be all that there is
         with open_history(args, split_lists(args.user), args.allusers) as history:
             rows = flat_rows(history.jobs(wanted.selection()), "node" in question.by or bool(question.nodes))
             with sqlite_engine(rows) as engine:

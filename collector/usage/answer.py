@@ -1,7 +1,7 @@
 """A question's answer from any engine, as plain JSON: for each part, its columns and its rows.
 
-Beside the parts that were asked for, `left_out` counts the unverified jobs that are not in them. `details_since` is
-set if the window reaches months of which only totals are left.
+Beside the parts that were asked for, `unverified` counts such jobs, whether or not they are in them. `details_since`
+is set if the window reaches months of which only totals are left.
 """
 
 import math
@@ -55,7 +55,7 @@ class _Inquiry:
         if self._cuts_steps:  # some of those may not have run in the window
             unverified, _ = self._survey()
         found: Answer = {part: self._part(part) for part in question.parts}
-        found["left_out"] = 0 if question.unverified else unverified + self._unverified_in_months()
+        found["unverified"] = unverified + self._unverified_in_months()
         found["details_since"] = self._details_since() if self._months else None
         return found
 

@@ -17,7 +17,7 @@ class Overview(NamedTuple):
     question: Question
     source: str
     parts: dict[str, list[Row]]
-    left_out: int  # unverified jobs
+    unverified: int  # jobs, which the parts have only if the question says so
     details_since: float | None  # set if the window reaches months of which only totals are left
     lacks_running: bool = False  # the source has only steps that have ended
 
@@ -33,7 +33,7 @@ def overview(question: Question, source: str, ask: Callable[[Question], Answer])
     parts: dict[str, list[Row]] = {part: rows_of(found, part) for part in question.parts}
     for row in (row for rows in parts.values() for row in rows):
         row.update({period: period_label(period, row[period]) for period in PERIODS if period in row})
-    return Overview(question, source, parts, found["left_out"], found["details_since"])
+    return Overview(question, source, parts, found["unverified"], found["details_since"])
 
 
 def _with_edges(question: Question, ask: Callable[[Question], Answer]) -> Question:

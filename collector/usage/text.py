@@ -110,8 +110,9 @@ def jobs_text(count: int, kind: str = "") -> str:
 
 def omissions(found: Overview) -> Iterator[str]:
     """What no row can show."""
-    if found.left_out:
-        yield f"left out: {jobs_text(found.left_out)} known only by a user's own word; --unverified adds them"
+    if found.unverified:
+        jobs = f"{jobs_text(found.unverified)} known only by a user's own word"
+        yield f"counted: {jobs}" if found.question.unverified else f"left out: {jobs}; --unverified adds them"
     if found.details_since is not None:
         lost = "jobs that ended earlier cannot be found by id"
         if not found.question.jobs:

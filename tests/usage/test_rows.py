@@ -161,9 +161,9 @@ def test_no_record_breaks_the_page(tmp_path):
     assert jobacct("usage", "--by=name,node", "--html", tmp_path / "page") == (0, "", "")
 
 
-def test_root_leaves_out_unverified_jobs_and_says_how_many():
+def test_a_lone_machine_counts_users_own_runs_and_tells_root_how_many():
     store(record := step(start=START, limits=Limits(mem_bytes=200 * MIB)))
     store(replace(record, job="2", uid=4001, unverified=True))
     status, out, err = jobacct("usage", "--json", "-S", "2026-11-01")
-    assert (status, len(json.loads(out)), "left out: 1 job " in err) == (0, 1, True)
+    assert (status, len(json.loads(out)), "counted: 1 job " in err) == (0, 2, True)
     assert figures("jobs", "--unverified") == [(1,), (1,)]

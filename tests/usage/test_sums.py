@@ -147,7 +147,7 @@ def test_sqlite_and_duckdb_agree(seed):
             question |= {"sort": draw.choice(Question(**question).columns), "top": draw.choice([7, 300])}
             question["parts"] = ["rows", draw.choice(ALL_PARTS[1:])]
             one, other = asked(lite, **question), asked(duck, **question)
-            assert (one.parts, one.left_out) == (alike(other.parts), other.left_out), question
+            assert (one.parts, one.unverified) == (alike(other.parts), other.unverified), question
             seen += len(one.parts["rows"])
     assert seen > 50
 
@@ -199,10 +199,10 @@ def test_monthly_totals_give_the_same_sums_and_counts():
     def figures():
         for question in questions:
             found = asked(duckdb_engine(sql), parts=["rows", "total"], **question)
-            yield found.left_out, {p: [r | dict.fromkeys(PERCENTILES) for r in rs] for p, rs in found.parts.items()}
+            yield found.unverified, {p: [r | dict.fromkeys(PERCENTILES) for r in rs] for p, rs in found.parts.items()}
 
     with duck_holding(drawn_rows(2, 300)) as sql:
-        expected = [(left_out, alike(parts)) for left_out, parts in figures()]
+        expected = [(count, alike(parts)) for count, parts in figures()]
         for before in "2026-03-01", "2026-04-01", "2026-04-01":
             folded(sql, before)
             assert list(figures()) == expected
@@ -258,7 +258,7 @@ def test_no_part_of_an_answer_depends_on_jobs_outside_the_scope(scope):
                 refusal = asked(engine, scope, by=["name"]).parts
             except InputError as error:
                 refusal = str(error)
-        return [one.parts for one in found], [(one.left_out, one.details_since) for one in found], refusal
+        return [one.parts for one in found], [(one.unverified, one.details_since) for one in found], refusal
 
     rows = drawn_rows(3)
     own = {row["run_id"] for _, row in rows if row["uid"] == scope.uid or row.get("account") in scope.accounts}
