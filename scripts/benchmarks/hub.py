@@ -59,7 +59,7 @@ def measure(quick: bool, folder: Path) -> Table:
         small.stop()
         _intake(table, large, cluster, filled.next_id, 1 if quick else 60)
         _upkeep(table, large, folder / "export")
-        processes = large.process, *psutil.Process(large.process.pid).children()
+        processes = (first := psutil.Process(large.pid)), *first.children()
         peaks = (re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{one.pid}/status").read_text()) for one in processes)
         peak = sum(int(kib) << 10 for [kib] in peaks)
         table.judge("the peak resident sizes of the hub's processes, over all of these", peak, as_mib, 2 << 30, "2 GiB")
@@ -176,7 +176,7 @@ def _intake(table: Table, hub: Hub, cluster: Cluster, next_id: int, seconds: int
     for nodes, each in (4, 500), (200, 4):
         bodies, next_id = hub_load.requests(cluster, next_id, 2000 * seconds, each)
         load = os.getloadavg()[0]
-        done = hub_load.flood(hub.address, hub.process.pid, bodies, each, nodes, seconds)
+        done = hub_load.flood(hub.address, hub.pid, bodies, each, nodes, seconds)
         table.raw[label := f"{nodes} nodes that each send {each} records at a time"] = done._asdict() | {"load": load}
         rate = done.records / done.wall_s
         result = f"{rate:,.0f} a second for {done.wall_s:.0f} s; {done.records / done.hub_cpu_s:,.0f} a CPU second"

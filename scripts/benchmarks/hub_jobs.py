@@ -119,7 +119,8 @@ class Cluster:
         steps += [(str(index), start + 0.1 + index * length_s, length_s, nodes) for index in range(numbered)]
         parts, listed, done = [], [], functools.partial(ListedStep, state="COMPLETED", exit=Exit(0))
         for step, its_start, its_s, its_nodes in steps:
-            times = {"start_unix_s": int(its_start), "end_unix_s": int(its_start + its_s), "elapsed_s": int(its_s)}
+            times: dict[str, Any] = {"start_unix_s": int(its_start), "end_unix_s": int(its_start + its_s)}
+            times["elapsed_s"] = int(its_s)
             listed.append(done(step, step, ",".join(its_nodes), request=_times(share, len(its_nodes)), **times))
             path = f"/sys/fs/cgroup/system.slice/slurmstepd.scope/job_{identity['job']}/step_{step}/user"
             for node_id, node in enumerate(its_nodes):

@@ -27,7 +27,7 @@ from tests.support.steps import wait_until
 def registry(records, view=metrics.JobMetrics, reading=None):
     job = NodeJob("/no/such/cgroup", "n1")
     steps = {at: SimpleNamespace(record=record, job=job, refresh=lambda: None) for at, record in enumerate(records)}
-    service = SimpleNamespace(steps=steps, counts=Counter(), ended=Counter(), unsent=lambda: 0)
+    service = SimpleNamespace(steps=steps, counts=Counter(), ended=Counter(), unsent=lambda _: 0)
     service.meter, service.tree = SimpleNamespace(read=lambda: reading or Reading()), SimpleNamespace(blind=False)
     (made := CollectorRegistry()).register(view(service))
     return made

@@ -33,7 +33,7 @@ def test_series_are_bounded_and_the_rest_is_counted():
         return SimpleNamespace(record=record, job=NodeJob("/no/such", "n1"), refresh=lambda: None)
 
     service = SimpleNamespace(steps={n: followed(n) for n in range(1030)}, counts=Counter(), ended=Counter())
-    vars(service).update(meter=SimpleNamespace(read=Reading), tree=SimpleNamespace(blind=False), unsent=lambda: None)
+    vars(service).update(meter=SimpleNamespace(read=Reading), tree=SimpleNamespace(blind=False), unsent=lambda _: None)
     samples = {family.name: family.samples for family in metrics.JobMetrics(service).collect()}
     assert (len(samples["jobacct_step_cpu_seconds"]), len(samples["jobacct_task_cpu_seconds"])) == (1024, 1000)
     assert samples["jobacct_service_omitted"][0].value == 6 + 1000

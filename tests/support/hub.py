@@ -78,6 +78,10 @@ class Hub:
             self.process.terminate()
             assert self.process.wait(PATIENCE_S) == 0, self.log()
 
+    @property
+    def pid(self):
+        return self.process.pid
+
     def kill(self):
         if self.process:
             self.process.kill()

@@ -123,7 +123,7 @@ def test_a_holder_is_ranked_by_its_size_at_the_peak_and_the_list_is_bounded():
         assert [job.stdout.readline() for _ in range(21)] == ["ready\n"] * 21
         while_running = job.sample().memory.peak_processes
     for holders in while_running, job.record.memory.peak_processes:
-        assert [one.rss_bytes // (10 * MIB) for one in holders] == [3] + [1] * 7
+        assert [round(one.rss_bytes / (10 * MIB)) for one in holders] == [3] + [1] * 7  # read within 1% of the peak
 
 
 @host
