@@ -60,8 +60,9 @@ def test_two_nodes_deliver_usage_matches_sreport_and_users_stay_apart(slurm, tmp
             window = f"-Suts{began}"
 
             def all_in():
+                status = answer("hub", "--status")  # first, since a job may be joined between the two
+                joined = (status["jobs"], status["jobs_not_joined"]) == (3, 0)
                 rows = answer("usage", window, "--by=user,account", "--json")
-                joined = not answer("hub", "--status")["jobs_not_joined"]
                 is_whole = sum(row["jobs"] - row["incomplete_jobs"] for row in rows) == 3
                 return joined and is_whole and rows
 

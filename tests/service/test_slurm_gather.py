@@ -25,6 +25,7 @@ pytestmark = [pytest.mark.slurm, pytest.mark.timeout(2 * PATIENCE_S)]
 built_plugins()
 
 WATTS, SYSFS = 200, Path("/tmp/gather-sysfs")
+UNCOUNTED_BYTES = MIB // 2  # the kernel adds up its per-CPU counts in batches
 COLUMNS = ("MaxRSS", "MaxRSSTask", "MaxRSSNode", "TotalCPU", "MaxDiskWrite", "TRESUsageInTot", "ConsumedEnergyRaw")
 
 
@@ -37,7 +38,8 @@ def running():
 @pytest.fixture
 def slurm(running, monkeypatch):
     monkeypatch.setenv("JOBACCT_SYSFS", str(SYSFS))  # for a service that the test restarts
-    yield use_our_plugins()
+    yield (cluster := use_our_plugins())
+    cluster.run("scancel", "--user=nobody")  # a failed test's job would hold the nodes
     for log in Cluster.logs.glob("slurmd-*"):
         assert not re.search(r"error:.*jobacct|cannot be read|[Ss]egmentation|Sanitizer", log.read_text())
 
@@ -70,7 +72,8 @@ def sstat(slurm, step, *columns):
 
 
 def wait_for_peak(slurm, step, mib):
-    return wait_for(lambda: (row := sstat(slurm, step, "MaxRSS")).get("MaxRSS") and size(row["MaxRSS"]) >= mib * MIB)
+    least = mib * MIB - UNCOUNTED_BYTES
+    return wait_for(lambda: (row := sstat(slurm, step, "MaxRSS")).get("MaxRSS") and size(row["MaxRSS"]) >= least)
 
 
 def test_the_readme_s_workloads_are_right_in_sacct_and_in_reportseff(slurm, running):
@@ -161,7 +164,7 @@ def test_jobs_outlive_a_service_that_is_killed_stopped_or_restarted_and_get_the_
         running.let_go(job)
         row = steps_of(slurm, job)["batch"]
         assert (row["State"], seconds(row["TotalCPU"]) >= 1.1) == ("COMPLETED", True)
-        return size(row["MaxRSS"]) / MIB
+        return (size(row["MaxRSS"]) + UNCOUNTED_BYTES) / MIB
 
     with running.plugin():
         killed, restarted = start(), start()
