@@ -6,7 +6,7 @@ import grp
 import os
 
 from jobacct.collector.cli.extras import require_duckdb
-from jobacct.collector.cli.past import add_source_arguments, open_history, print_lines, source_settings
+from jobacct.collector.cli.past import add_source_arguments, history_name, open_history, print_lines, source_settings
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.hub_address import HubAddress
@@ -43,8 +43,7 @@ def main(args: argparse.Namespace) -> int:
             _add_hub(address, draft)
         else:
             _add_history(args, draft)
-    source = f"the hub at {address}" if address else "this machine's history"
-    source += " and the spool folder" * bool(settings.spool and not address)
+    source = f"the hub at {address}" if address else history_name(settings)
     kinds = {"job": draft.rows["jobs"], "step": draft.rows["steps"], "monthly total": draft.rows["months"]}
     counts = [f"{rows:,} {kind}{'s' * (rows != 1)}" for kind, rows in kinds.items() if rows or kind == "job"]
     readers = "you" if gid is None else f"you and the group {args.group}"

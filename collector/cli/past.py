@@ -93,6 +93,10 @@ def open_job(args: argparse.Namespace) -> Iterator[tuple[History, Job]]:
         yield history, job
 
 
+def history_name(settings: Settings) -> str:
+    return "this machine's history" + " and the spool folder" * bool(settings.spool)
+
+
 def print_lines(lines: Iterable[str]) -> None:
     for line in lines:
         print(printable(line).rstrip())

@@ -11,7 +11,14 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from jobacct.collector.cli.filters import add_filter_arguments, filter_of
-from jobacct.collector.cli.past import add_source_arguments, count, open_history, print_lines, source_settings
+from jobacct.collector.cli.past import (
+    add_source_arguments,
+    count,
+    history_name,
+    open_history,
+    print_lines,
+    source_settings,
+)
 from jobacct.collector.cli.stderr import warn
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.units import parse_job_step
@@ -146,5 +153,4 @@ def _source(args: argparse.Namespace, wanted: Filter, question: Question) -> Ite
         with open_history(args, split_lists(args.user), args.allusers) as history:
             rows = flat_rows(history.jobs(wanted.selection()), "node" in question.by or bool(question.nodes))
             with sqlite_engine(rows) as engine:
-                name = "this machine's history" + " and the spool folder" * bool(settings.spool)
-                yield _UsageSource(name, lambda asked: answer(engine, asked, EVERYONE))
+                yield _UsageSource(history_name(settings), lambda asked: answer(engine, asked, EVERYONE))
