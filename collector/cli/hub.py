@@ -93,11 +93,10 @@ def _serve(settings: Settings, listen: tuple[str, int] | None) -> int:
 
 
 def _back_up(hub: HubClient, path: str) -> None:
-    os.umask(0o077)
     folder = os.path.realpath(os.path.dirname(hub.ask("status", {})["file"]))
     if os.path.commonpath([folder, os.path.realpath(path)]) == folder:
         raise InputError(f"{path!r} is in the hub's own folder", "name a file elsewhere, at best on another disk")
-    with OutputFile(path, keep_permissions=False) as output:
+    with OutputFile(path, private=True) as output:
         try:
             with hub.answer("backup", b"{}") as response:
                 shutil.copyfileobj(response, output.stream)

@@ -20,8 +20,9 @@ class OutputFile:
     cannot redirect the write, and a killed collector leaves nothing behind.
     """
 
-    def __init__(self, path: str | os.PathLike[str], keep_permissions: bool = True) -> None:
-        self.path, self._keeps_permissions = os.fspath(path), keep_permissions
+    def __init__(self, path: str | os.PathLike[str], private: bool = False) -> None:
+        """Only its owner can read a `private` one, whatever the umask and the file that it replaces."""
+        self.path, self._is_private = os.fspath(path), private
         self._folder: int | None = None
         self._draft_name: str | None = None
         try:
@@ -48,13 +49,14 @@ class OutputFile:
                 return fd
             if not os.access(self._name, os.W_OK, dir_fd=self._folder, effective_ids=True):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        mode = 0o600 if self._is_private else 0o666
         try:
-            return os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=self._folder)
+            return os.open(".", os.O_TMPFILE | os.O_WRONLY, mode, dir_fd=self._folder)
         except OSError as error:
             if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):  # NFS and Lustre have no O_TMPFILE
                 raise
         self._draft_name = _draft_name()
-        return os.open(self._draft_name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self._folder)
+        return os.open(self._draft_name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=self._folder)
 
     def commit(self, data: bytes = b"") -> None:
         """Append `data` to what `stream` was given, and put the file in place."""
@@ -62,7 +64,7 @@ class OutputFile:
             self.stream.write(data)
             self.stream.flush()
             if self._folder is not None:
-                if self._keeps_permissions:
+                if not self._is_private:
                     self._keep_permissions()
                 if self._draft_name is None:
                     self._draft_name = _draft_name()
