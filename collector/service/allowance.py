@@ -1,11 +1,14 @@
 """How much of the service one user may take. Root is not counted."""
 
+import contextlib
+import functools
 import threading
 import time
 from collections import Counter, defaultdict
 from typing import Literal
 
-from jobacct.collector.core.errors import UnavailableError
+from jobacct.collector.core.errors import InputError, UnavailableError
+from jobacct.collector.host.users import uid_of, user_name
 
 Resource = Literal["steps", "tasks", "samples a second", "bytes of unread news"]
 
@@ -17,10 +20,25 @@ _MOST: dict[Resource, tuple[int, int]] = {
     "bytes of unread news": (32 << 20, 256 << 20),
 }
 REQUESTS_A_SECOND, REQUESTS_AT_ONCE = 100, 2000
+SUBORDINATE_UIDS = "/etc/subuid"
 
 
 class OverLimitError(UnavailableError):
     pass
+
+
+def _owner_of(uid: int) -> int:
+    """useradd gives each user 65,536 subordinate uids, and the user can act as any of them.
+
+    A directory's uids may lie in a local user's range, so a uid that has a name is nobody's but its own.
+    """
+    with contextlib.suppress(OSError), open(SUBORDINATE_UIDS, errors="replace") as ranges:
+        for line in ranges:
+            with contextlib.suppress(ValueError, InputError):
+                owner, first, count = line.split(":")
+                if int(first) <= uid < int(first) + int(count):
+                    return uid if user_name(uid) else uid_of(owner)
+    return uid
 
 
 class Allowance:
@@ -28,6 +46,7 @@ class Allowance:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._owner_of = functools.cache(_owner_of)  # so that what was taken goes back to the same user
         self._held: dict[Resource, Counter[int]] = defaultdict(Counter)
         self._paid_until_s: dict[int, float] = {}  # by uid: when its requests so far will have been made up for
 
@@ -35,6 +54,7 @@ class Allowance:
         own, of_all = _MOST[resource]
         if not uid:
             return
+        uid = self._owner_of(uid)
         with self._lock:
             held = self._held[resource]
             if held[uid] + count > own:
@@ -44,6 +64,9 @@ class Allowance:
             held[uid] += count
 
     def give_back(self, uid: int, resource: Resource, count: int = 1) -> None:
+        if not uid:
+            return
+        uid = self._owner_of(uid)
         with self._lock:
             self._held[resource] -= Counter({uid: count})
 
@@ -51,6 +74,7 @@ class Allowance:
         """One request. Past the rate it is refused or, if a running step needs it, made to wait."""
         if not uid:
             return
+        uid = self._owner_of(uid)
         with self._lock:
             now = time.monotonic()
             paid_until_s = max(self._paid_until_s.get(uid, now), now) + 1 / REQUESTS_A_SECOND
