@@ -49,7 +49,10 @@ class AnyPythonWheel(bdist_wheel):
 setup(
     packages=[f"jobacct.{top}{sub}" for top in FOLDERS for sub in ["", *(f".{p}" for p in find_packages(top))]],
     package_dir={f"jobacct.{top}": top for top in FOLDERS},
-    package_data={"": ["py.typed", "*.c", "*.h", "*.j2", "*.css", "*.js", "*.json", "*.service", "*.sql"]},
+    package_data={
+        "": ["py.typed", "*.c", "*.h", "*.j2", "*.css", "*.js", "*.json", "*.service", "*.sql", "*.yml"],
+        "jobacct.collector.service.plugins": ["prebuilt/*/*.so"],  # only where scripts/package has put them
+    },
     scripts=["collector/cli/front.c"],
     cmdclass={"build_py": BuildWithNativeParts, "build_scripts": BuildFront, "bdist_wheel": AnyPythonWheel},
     distclass=PlatformDistribution,
