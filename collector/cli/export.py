@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import grp
 import os
 
 from jobacct.collector.cli.extras import require_duckdb
@@ -11,6 +10,7 @@ from jobacct.collector.core.errors import InputError
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.hub_address import HubAddress
 from jobacct.collector.history.hub_client import HubClient
+from jobacct.collector.host.users import gid_of
 from jobacct.collector.reports.need import listed
 from jobacct.collector.usage import export_stream
 from jobacct.collector.usage.export_folder import ExportDraft, replacing
@@ -52,10 +52,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _gid(group: str) -> int:
-    try:
-        gid = int(group) if group.isascii() and group.isdigit() and len(group) < 10 else grp.getgrnam(group).gr_gid
-    except (KeyError, ValueError):
-        raise InputError(f"there is no group {group!r}", "give a group's name or number") from None
+    gid = gid_of(group)
     if os.geteuid() and gid not in (os.getegid(), *os.getgroups()):
         raise InputError(f"you are not in the group {group!r}", "name one of yours, or export as root")
     return gid

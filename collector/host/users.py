@@ -1,5 +1,6 @@
-"""The user that a job runs as."""
+"""Users and groups, by name or by number."""
 
+import grp
 import os
 import pwd
 from typing import NamedTuple
@@ -29,9 +30,22 @@ def find_user(name: str | int) -> User:
 def uid_of(user: str) -> int:
     """A number need not be in the password database, as that of somebody who has left."""
     try:
-        return int(user) if user.isascii() and user.isdigit() and len(user) < 11 else pwd.getpwnam(user).pw_uid
+        return int(user) if _is_id(user) else pwd.getpwnam(user).pw_uid
     except (KeyError, ValueError):
         raise InputError(f"there is no user {user!r}; give a login name or a uid") from None
+
+
+def gid_of(group: str) -> int:
+    """A number need not be in the group database."""
+    try:
+        return int(group) if _is_id(group) else grp.getgrnam(group).gr_gid
+    except (KeyError, ValueError):
+        raise InputError(f"there is no group {group!r} on this host", "give its name or its gid") from None
+
+
+def _is_id(text: str) -> bool:
+    """Ids have 32 bits, and chown takes the highest for "leave it as it is"."""
+    return text.isascii() and text.isdigit() and len(text) < 11 and int(text) < 2**32 - 1
 
 
 def user_name(uid: int) -> str | None:

@@ -1,7 +1,6 @@
 """Who a peer is, what they may see, and how much of the hub they may take."""
 
 import contextlib
-import grp
 import os
 import pwd
 import time
@@ -12,6 +11,7 @@ from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError, JobacctError, UnavailableError
 from jobacct.collector.history import hub_protocol as protocol
 from jobacct.collector.host import munge
+from jobacct.collector.host.users import gid_of
 from jobacct.collector.usage.scope import ReaderScope
 
 REQUESTS_A_SECOND, REQUESTS_IN_A_BURST, REQUESTS_AT_ONCE = 50, 500, 2
@@ -71,9 +71,9 @@ def _staff_entry(word: str, origin: str) -> tuple[int, str | None]:
     if colon and not account:
         raise InputError(f"{origin}: {word!r} names no account", "write GROUP or GROUP:ACCOUNT")
     try:
-        gid = int(group) if group.isascii() and group.isdigit() else grp.getgrnam(group).gr_gid
-    except (KeyError, ValueError):
-        raise InputError(f"{origin}: there is no group {group!r} on this host", "give its name or its gid") from None
+        gid = gid_of(group)
+    except InputError as error:
+        raise InputError(f"{origin}: {error.cause}", error.fix) from None
     return gid, account.lower() or None  # as Slurm keeps it
 
 
