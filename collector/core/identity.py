@@ -30,6 +30,14 @@ def is_scheduled(record: StepRecord) -> bool:
     return bool(record.allocation or is_slurms(record))
 
 
+def enclosing_step(record: StepRecord) -> str | None:
+    """For a `jobacct run` inside a Slurm job, the step that started it, which may start many: srun's, or "batch"."""
+    step = record.step.partition("-")[0]
+    if is_scheduled(record) or not record.request.nodes or (record.attempt is None and step != "batch"):
+        return None
+    return step if step.isdecimal() else "batch"
+
+
 def job_label(record: StepRecord) -> str:
     """sacct's JobID: 7, 7_2 for an array task, or 7+1 for a component of a heterogeneous job."""
     if record.array_job and record.array_task is not None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -10,7 +10,7 @@ from functools import cached_property
 from jobacct.collector.core.ending import end_of, start_of, supersedes
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.hostlist import parse_nodes
-from jobacct.collector.core.identity import ONE_NODE_STEPS, is_scheduled, may_be_one_run
+from jobacct.collector.core.identity import ONE_NODE_STEPS, enclosing_step, is_scheduled, may_be_one_run
 from jobacct.collector.core.nesting import is_slurms, runs_inside
 from jobacct.collector.core.record import StepRecord
 from jobacct.collector.history.jobs import Job, JobStep, Stored
@@ -56,6 +56,7 @@ def group_jobs(stored: Iterable[Stored]) -> list[Job]:
     runs = (run for same_id in (*allocated.values(), *others.values()) for run in same_id)
     ordered = sorted(runs, key=lambda run: start_of(run.first))
     for run in ordered:
+        run.number_first_commands()
         run.job.join()
     return [run.job for run in ordered]
 
@@ -75,6 +76,7 @@ class _Run:
         self._seen_until = end_of(first)
         self._over_at = math.inf
         self._on_node: dict[tuple[str, str], list[StepRecord]] = defaultdict(list)  # by step and node
+        self._commands: Counter[tuple[str, str, int]] = Counter()  # of `jobacct run`, by step, node and first rank
 
     @cached_property
     def _components(self) -> dict[tuple[str, str], str]:
@@ -95,6 +97,10 @@ class _Run:
     def add(self, part: Stored) -> None:
         if self.job.allocation and (component := self._components.get((part.record.step, part.record.node))):
             part = part._replace(record=replace(part.record, step=component))
+        if enclosing_step(part.record):
+            key = part.record.step, part.record.node, min((task.task_id for task in part.record.tasks), default=0)
+            self._commands[key] += 1
+            part = _numbered(part, self._commands[key]) if self._commands[key] > 1 else part
         record = part.record
         self.job.steps.setdefault(record.step, JobStep(record.step)).parts.append(part)
         self._on_node[record.step, record.node].append(record)
@@ -103,6 +109,16 @@ class _Run:
             self._known = record
         if record.step in _SPAN_THE_JOB and record.end_unix_s and is_scheduled(record):
             self._over_at = min(self._over_at, record.end_unix_s)
+
+    def number_first_commands(self) -> None:
+        """Commands that share a step's id are STEP-1, STEP-2 and so on. Nor may one pass for the whole script."""
+        steps, counts = self.job.steps, self._commands.items()
+        shared = {name for (name, _, _), count in counts if count > 1 or (name == "batch" and len(steps) > 1)}
+        if shared:
+            self.job.steps = {}
+            for name, step in steps.items():
+                for part in (_numbered(part, 1) if name in shared else part for part in step.parts):
+                    self.job.steps.setdefault(part.record.step, JobStep(part.record.step)).parts.append(part)
 
     def is_like(self, record: StepRecord) -> bool:
         return may_be_one_run(record, self._known) and may_be_one_run(record, self.first)
@@ -113,6 +129,8 @@ class _Run:
             return True
         if record.step in ONE_NODE_STEPS and is_scheduled(record):
             return False
+        if enclosing_step(record) and enclosing_step(step.parts[0].record):
+            return True
         ranks = {task.task_id for task in record.tasks}
         for other in self._on_node.get((record.step, record.node), ()):
             if not ranks or not other.tasks or ranks & {task.task_id for task in other.tasks}:
@@ -122,12 +140,16 @@ class _Run:
     def lasts_until(self, record: StepRecord) -> bool:
         """For want of its allocation. Outside Slurm a job is open for ever."""
         if not is_scheduled(record) and not is_scheduled(self.first):
-            return True
+            return not enclosing_step(record) or start_of(record) <= self._seen_until + _LONGEST_IDLE_S
         idle_s = CLOCK_SLACK_S if record.step in _SPAN_THE_JOB and not self._is_spanned() else _LONGEST_IDLE_S
         return start_of(record) <= min(self._over_at + CLOCK_SLACK_S, self._seen_until + idle_s)
 
     def _is_spanned(self) -> bool:
         return any(name in self.job.steps for name in _SPAN_THE_JOB)
+
+
+def _numbered(part: Stored, number: int) -> Stored:
+    return part._replace(record=replace(part.record, step=f"{part.record.step}-{number}"))
 
 
 def _nearest(record: StepRecord, allocated: list[_Run]) -> _Run | None:

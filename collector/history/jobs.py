@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jobacct.collector.core import joined
 from jobacct.collector.core.ending import end_of, start_of
-from jobacct.collector.core.identity import SLURMS_OWN_STEPS, is_scheduled, shared_identity
+from jobacct.collector.core.identity import SLURMS_OWN_STEPS, enclosing_step, is_scheduled, shared_identity
 from jobacct.collector.core.joined import Gap
 from jobacct.collector.core.merge import merge_records
 from jobacct.collector.core.record import LIVE_STATES, ListedStep, Request, StepRecord
@@ -109,6 +109,16 @@ class Job:
         """Whether it is Slurm's."""
         return any(is_scheduled(part.record) for part in self.stored)
 
+    @cached_property
+    def shared_request(self) -> Request | None:
+        """What Slurm held for all the steps together, where they are commands that measured themselves inside it."""
+        steps = [(enclosing_step(step.parts[0].record), step) for step in self.steps.values()]
+        around = {name for name, _ in steps}
+        if len(around) == 1 and None not in around:
+            return steps[0][1].record.request
+        script = next((step.record.request for name, step in steps if name == "batch"), None)
+        return script if script and script.nodes == 1 else None  # otherwise it is only one node's share
+
     def join(self) -> None:
         """Tell the steps what is known of the job, once it has them all."""
         if not self.scheduled:
@@ -152,6 +162,7 @@ class Job:
         total = merge_records(part.record for part in self.parts)
         total.limits = merge_records(self.nodes.values()).limits
         total.limits.time_s = known(max, (step.limits.time_s for step in steps if step.step in SLURMS_OWN_STEPS))
+        total.request = self.shared_request or total.request
         total.tasks = max((step.tasks for step in steps), key=len)
         total.command = steps[0].command
         total.name = None if self.scheduled else next(filter(None, (step.name for step in steps)), None)

@@ -77,7 +77,7 @@ def make_request(
 
 
 def _slurms_word(environment: Mapping[str, str], in_srun: bool) -> list[tuple[str, object]]:
-    """The cluster, and what was asked for on this node. A --mem of 0 means all of it, so the size is unknown."""
+    """The cluster, the attempt, and this node's request. A --mem of 0 means all of it, so the size is unknown."""
 
     def number(name: str) -> int:
         return _number(environment.get(f"SLURM_{name}")) or 0
@@ -92,7 +92,7 @@ def _slurms_word(environment: Mapping[str, str], in_srun: bool) -> list[tuple[st
         "request.nodes": number("STEP_NUM_NODES") if in_srun else number("JOB_NUM_NODES"),
         "request.gpus": number("GPUS_ON_NODE"),
     }
-    return [(key, value) for key, value in known.items() if value]
+    return [("attempt", number("RESTART_COUNT")), *((key, value) for key, value in known.items() if value)]
 
 
 def _time_limit_s(start: int, end: int) -> int:

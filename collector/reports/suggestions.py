@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jobacct.collector.core.allocation import requested
 from jobacct.collector.core.devices import gpus_text
 from jobacct.collector.core.ending import end_of, start_of
-from jobacct.collector.core.identity import SLURMS_OWN_STEPS
+from jobacct.collector.core.identity import SLURMS_OWN_STEPS, enclosing_step
 from jobacct.collector.core.nesting import is_slurms
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.core.slurm.formats import format_duration
@@ -95,9 +95,10 @@ def cpus_per_node(job: Job, cores: list[Segment]) -> tuple[int, str]:
 
 def _cpus_per_task(job: Job, cores: list[Segment]) -> tuple[int, str]:
     """A node's need is shared between its tasks, and no task may get less than it used."""
-    launched = defaultdict(list)
+    launched, first = defaultdict(list), dict[str, str]()
     for step in (part.record for part in job.parts):
-        if step.step not in SLURMS_OWN_STEPS:
+        slurms = enclosing_step(step) or step.step  # the commands that one task starts are no further tasks
+        if slurms not in SLURMS_OWN_STEPS and first.setdefault(slurms, step.step) == step.step:
             launched[step.node].append(step)
     tasks = {name: _tasks_at_once(launched[name]) for name in job.nodes}
     needs = []

@@ -47,7 +47,7 @@ def job_row(job: Job) -> FlatRow:
         "joined": bool(job.allocation),
         "complete": (complete := row["complete"] and _is_over(job)),
         "peak_reliable": complete and row["peak_bytes"] is not None and peak_is_reliable(total),
-        "stepwise": not job.scheduled and len(job.steps) > 1,
+        "stepwise": not job.scheduled and len(job.steps) > 1 and not job.shared_request,
         "idle": complete and not job.steps,  # a step that Slurm lists and no node recorded makes it incomplete
     }
     if row["idle"]:
