@@ -69,6 +69,7 @@ class Share:
     gpu_gap_s: float = 0.0  # in which some or all of them went unread,
     gpu_problem: str | None = None  # and the latest cause
     gpu_silent_s: float = 0.0  # since their last reading, if the next is overdue. That may yet make up for it
+    stepless_s: float = 0.0  # in which no step had them read, as a node's meter sees between steps
     scopes: list[str | None] = field(default_factory=list)  # that the sensor has had
 
     def within(self, start: float, end: float) -> float:
@@ -86,7 +87,8 @@ class Share:
 
     def coverage(self) -> float:
         """The part of the time in which the whole meter was read, with the GPUs if they were added to it."""
-        return self._part(min(self.covered_s, self.seen_s - self.gpus_unread_s() * self.gpus_added))
+        without_gpus_s = self.gpus_unread_s() + self.stepless_s if self.gpus_added else 0
+        return self._part(min(self.covered_s, self.seen_s - without_gpus_s))
 
     def _part(self, seconds: float) -> float:
         return round(min(max(seconds / self.seen_s, 0.0), 1.0), 4) if self.seen_s else 0.0
@@ -216,6 +218,7 @@ class Attribution:
     def follow_gpus(self, now: float, totals: GpuJoules | None) -> None:
         """Keep what the totals show for the next sample, since they go when the last step does."""
         period_s = max((share.gpu_period_s for share in self.shares.values() if share.step), default=None)
+        known_to = max(self.gpus.looked_at, totals.time if totals else 0)
         gaps = self.gpus.follow(totals, now, period_s)
         for share in self.shares.values():
             for start, end, cause in gaps:
@@ -223,6 +226,7 @@ class Attribution:
                     share.gpu_gap_s, share.gpu_problem = share.gpu_gap_s + seconds, cause
             if period_s is None:  # no reading is to come
                 share.gpu_gap_s, share.gpu_problem = share.gpus_unread_s(), share.gpu_cause()
+                share.stepless_s += share.within(known_to, now)
             is_due = self.gpus.is_overdue or share.until  # a step's end asks for a reading at once
             share.gpu_silent_s = share.within(self.gpus.read_to, now) if is_due else 0.0
 

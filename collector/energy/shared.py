@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from jobacct.collector.energy.attribution import Attribution
 from jobacct.collector.host.folders import make_own_dir, runtime_dir
 
-_VERSION = 4
+_VERSION = 5
 _FLOCK = struct.Struct("hhqqi4x")
 _LEASE = struct.Struct("qd")
 _PATIENCE_S = 0.5

@@ -181,6 +181,22 @@ def test_gpus_are_missed_only_once_a_step_expects_a_reading():
     assert (node.state.shares["node"].gpus_unread_s(), node.state.current_watts()) == (0, 200)
 
 
+@pytest.mark.parametrize(("scope", "called", "coverage"), [("cpu+dram", "cpu+dram+gpu", 0.2), ("node", "node", 1)])
+def test_a_nodes_meter_does_not_claim_the_gpus_for_the_time_between_steps(scope, called, coverage):
+    node = Node(scope)
+    node.state.shares = {"node": Share(0, 1)}
+    node.run(3).sample()
+    assert (node.state.scope_of(share := node.state.shares["node"]), share.coverage()) == (scope, 1)
+    node.state.shares["gpu"], node.all_j = Share(3, 1, "/gpu", step="gpu"), 0
+    for _ in range(2):
+        node.run(1, step=300).read_gpus().sample()
+    assert node.state.shares.pop("gpu").coverage() == 1
+    node.totals = None
+    for _ in range(5):
+        node.run(1).sample()
+    assert (node.state.scope_of(share := node.state.shares["node"]), share.coverage()) == (called, coverage)
+
+
 def test_a_share_names_each_scope_that_its_sensor_had():
     node = Node("cpu+dram")
     node.run(1).sample()
