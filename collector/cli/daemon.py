@@ -1,27 +1,28 @@
 """`jobacct daemon`: the node service."""
 
 import argparse
+import faulthandler
 import os
 import re
 from importlib import resources
-from typing import TYPE_CHECKING
 
 from jobacct.cgroup.group import CgroupError
 from jobacct.cgroup.hierarchy import find_hierarchy
-from jobacct.collector.cli.serving import announce, start_log
+from jobacct.collector.cli.serving import Systemd, start_log
 from jobacct.collector.config import Settings, add_options, load_settings
+from jobacct.collector.config.load import changed
 from jobacct.collector.config.settings import METRICS
 from jobacct.collector.core.errors import InputError, UnavailableError
-
-if TYPE_CHECKING:
-    from jobacct.collector.service.daemon import Service
+from jobacct.collector.core.text import printable
 
 EXAMPLE = """
 jobacct daemon --print unit > /etc/systemd/system/jobacct.service
 jobacct daemon --metrics :9306 --metrics-token-file /etc/jobacct/metrics.token --spool /shared/jobacct
 """
 
-_FILES = {"unit": "jobacct.service", "dashboard": "dashboard.json"}
+_FILES = {"unit": "jobacct.service", "dashboard": "dashboard.json", "alerts": "alerts.yml"}
+_BEATS_A_LIMIT = 6
+_RELOAD_S = 60
 _SETTINGS = (
     "slice",
     *METRICS,
@@ -45,7 +46,9 @@ _SETTINGS = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--node", metavar="NAME", help="Slurm's name for this node (default: its scope's, or the short host name)")
-    add("--print", choices=_FILES, help="print the systemd unit or the Grafana dashboard, and exit")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--print", choices=_FILES, help="print the systemd unit, Grafana's dashboard or Prometheus's alerts, and exit")
+    add("--reload", action="store_true", help="have the running service read its configuration again, and exit")
     add_options(parser, *_SETTINGS)
 
 
@@ -63,45 +66,49 @@ def _slice_folder(settings: Settings) -> str:
     return folder
 
 
-def _serve_metrics(address: tuple[str, int], settings: Settings, service: "Service") -> str:
-    """Returns a line for the log."""
-    from jobacct.collector.service.exporter import Exporter
-    from jobacct.collector.service.metrics import JobMetrics, NodeMetrics
-    from jobacct.collector.service.metrics_access import Access
-
-    access = Access(settings)
-    port = Exporter(address, {"node": NodeMetrics(service), "jobs": JobMetrics(service)}, access).port
-    if access.open:
-        shown = "show jobs to everybody"
-    elif access.token_file:
-        shown = "show jobs to those with the token"
-    else:
-        shown = "show no job until metrics_token_file or metrics_open is set"
-    return f"metrics on port {port}{', over TLS,' if access.certificate else ''} {shown}"
+def _read_settings(args: argparse.Namespace) -> Settings:
+    settings = load_settings(vars(args))
+    if not settings.history and (settings.spool or settings.hub or settings.admin_comment):
+        raise InputError("--spool, --hub and --admin-comment take their records from the history; drop --no-history")
+    if settings.admin_comment and not settings.sacct_period:
+        raise InputError("--admin-comment learns of a job's end from sacct; give --sacct-period a number above 0")
+    return settings
 
 
 def main(args: argparse.Namespace) -> int:
     if args.print:
         print(resources.files("jobacct.collector.service").joinpath(_FILES[args.print]).read_text(), end="")
         return 0
-    settings = load_settings(vars(args))
+    if args.reload:
+        return _reload(args)
+    settings = _read_settings(args)
     if args.node is not None and not re.fullmatch(r"[\w.-]{1,64}", args.node, re.ASCII):
         raise InputError(f"--node: {args.node!r} is not a node's name; give the NodeName of slurm.conf")
-    if not settings.history and (settings.spool or settings.hub or settings.admin_comment):
-        raise InputError("--spool, --hub and --admin-comment take their records from the history; drop --no-history")
-    if settings.admin_comment and not settings.sacct_period:
-        raise InputError("--admin-comment learns of a job's end from sacct; give --sacct-period a number above 0")
     if os.geteuid() != 0:
         raise UnavailableError("the node service needs root; without it, use 'srun jobacct run -- COMMAND'")
-    folder = _slice_folder(settings)
+    folder, systemd = _slice_folder(settings), Systemd()
+    from jobacct.collector.service.control import Control
     from jobacct.collector.service.daemon import Service
     from jobacct.collector.service.slurm_step import check_tracker
 
     check_tracker(settings)
     start_log()
-    service, news = Service(settings, folder, args.node), f"watching {folder}"
-    news += "" if os.path.isdir(folder) else ", which does not exist yet"
-    if settings.metrics:
-        news += f"; {_serve_metrics(settings.metrics, settings, service)}"
-    service.run(lambda: announce(news))
+    faulthandler.enable(2)  # the watchdog's SIGABRT then logs where each thread stood
+    service = Service(changed(settings, {}), folder, args.node)
+    control = Control(service, settings, lambda: _read_settings(args))
+    news = f"watching {folder}" + ("" if os.path.isdir(folder) else ", which does not exist yet")
+    news += f"; {control.endpoint}" if settings.metrics else ""
+    heartbeat_s = systemd.watchdog_s and systemd.watchdog_s / _BEATS_A_LIMIT
+    service.run(lambda: systemd.announce(news), control.obey, lambda: systemd.notify("WATCHDOG=1"), heartbeat_s)
+    return 0
+
+
+def _reload(args: argparse.Namespace) -> int:
+    from jobacct.collector.service.control_client import ask_service
+
+    if any(getattr(args, key) is not None for key in (*_SETTINGS, "node", "config", "slurm_conf")):
+        raise InputError("--reload takes no other option", "the service reads its own configuration file again")
+    if os.geteuid() != 0:
+        raise UnavailableError("only root can reload the node service", "use sudo")
+    print(printable(ask_service("reload", _RELOAD_S)["message"]))
     return 0

@@ -8,7 +8,7 @@ import shutil
 from importlib import resources
 
 from jobacct.collector.cli.extras import require_duckdb
-from jobacct.collector.cli.serving import announce, start_log
+from jobacct.collector.cli.serving import Systemd, start_log
 from jobacct.collector.config import Settings, add_options, load_settings, values
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.history import journal
@@ -88,7 +88,7 @@ def _serve(settings: Settings, listen: tuple[str, int] | None) -> int:
     from jobacct.collector.hub.main import run_hub
 
     start_log()
-    run_hub(settings, address, announce)
+    run_hub(settings, address, Systemd().announce)
     return 0
 
 

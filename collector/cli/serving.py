@@ -19,8 +19,21 @@ def start_log() -> None:
     logging.basicConfig(level=logging.INFO, handlers=[handler])
 
 
-def announce(news: str) -> None:
-    logging.info("%s", news)
-    if address := os.environ.pop("NOTIFY_SOCKET", None):
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-            systemd.sendto(b"READY=1", re.sub("^@", "\0", address))
+class Systemd:
+    """The unit's notifications. Without systemd they go nowhere. Our children inherit none of its variables."""
+
+    def __init__(self) -> None:
+        self._address = re.sub("^@", "\0", os.environ.pop("NOTIFY_SOCKET", ""))
+        limit_us, pid = os.environ.pop("WATCHDOG_USEC", ""), os.environ.pop("WATCHDOG_PID", str(os.getpid()))
+        self.watchdog_s = int(limit_us) / 1e6 if limit_us.isdecimal() and pid == str(os.getpid()) else None
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)  # now, as descriptors may run out
+
+    def announce(self, news: str) -> None:
+        logging.info("%s", news)
+        self.notify("READY=1", wait=True)
+
+    def notify(self, state: str, wait: bool = False) -> None:
+        if self._address:
+            with contextlib.suppress(OSError):
+                self._socket.setblocking(wait)
+                self._socket.sendto(state.encode(), self._address)

@@ -44,6 +44,17 @@ def read_slurm(path: str, release: str | None) -> list[Assignment]:
     return entries
 
 
+def read_values(path: str) -> dict[str, str]:
+    """All that a slurm.conf sets, by lower-case key."""
+    return {key: value.text for key, value in _read_pairs(path, None).items()}
+
+
+def read_plugstack(path: str) -> list[str]:
+    """The SPANK plugins that a plugstack.conf names. Slurm takes a missing file for an empty one."""
+    lines = (line.split() for line, _ in _lines(path, {}, [], None)) if os.path.exists(path) else ()
+    return [words[1] for words in lines if len(words) > 1]
+
+
 def _read_pairs(path: str, release: str | None) -> _Pairs:
     pairs: _Pairs = {}
     for line, origin in _lines(path, pairs, [], release):

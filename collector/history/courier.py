@@ -37,7 +37,7 @@ class Courier:
         self._problems: list[str] = []  # of this try
         self._told: str | None = None
         self._failures = self._settled = 0
-        self._quiet_until = 0.0
+        self._quiet_until, self._stopped = 0.0, False
 
     def pending(self) -> list[Marker]:
         return [marker for marker in self.outbox.markers() if marker[:2] not in self._running]
@@ -62,6 +62,11 @@ class Courier:
                 self.outbox.make(self.outbox.spare)
                 open(self._silence, "wb").close()
 
+    def stop(self) -> None:
+        """For good. A try that is under way goes on."""
+        self._stopped = True
+        self._worker.submit(self._try)
+
     def _was_silent(self) -> bool:
         with contextlib.suppress(OSError):
             return abs(time.time() - os.stat(self._silence).st_mtime) < self.destination.rest_s
@@ -78,16 +83,22 @@ class Courier:
         self._told = problem
 
     def _try(self) -> None:
+        if self._stopped:
+            self.destination.close()
+            return
         if (early_s := self._quiet_until - time.monotonic()) > 0:  # it was asked for while the last try was failing
             self._worker.submit(self._try, early_s)
             return
-        self._problems, is_away = [], False
+        self._problems, is_away, taken = [], False, self.destination.taken
         try:
             self._send_all()
         except AwayError as error:
             self._problems, is_away = [str(error)], True
         except Exception as error:  # a service has to try again, whatever it was
             self._problems = [f"steps cannot be sent to {self.destination.name} ({describe_fault(error)})"]
+        if self.destination.taken > taken:
+            with contextlib.suppress(OSError):
+                self.outbox.note_delivery()
         self._failures = self._failures + 1 if is_away else 0
         self._report(next(iter(self._problems), None))
         if not self._lasting:

@@ -27,6 +27,8 @@ class Destination(Protocol):
     rest_s: float  # once that has run out, how long other such collectors leave it alone
     longest_pause_s: float  # between a service's tries, while it is away
     idle_s: float | None  # how often a service looks for what other collectors have left
+    taken: int  # steps so far
+    refused: int  # steps that it will never take
 
     def deliver(self, steps: Iterable[Outgoing]) -> None:
         """Raises UnavailableError if some are not settled."""

@@ -97,6 +97,7 @@ class Outbox:
     def __init__(self, destination: str) -> None:
         name = f"outbox-{os.geteuid()}-{destination}"
         self.folder, self.spare = f"{folders.state_dir()}/{name}", f"{folders.runtime_dir()}/{name}"
+        self._delivered = f"{self.folder}/delivered"
 
     @classmethod
     def of_spool(cls, spool: str) -> Self:
@@ -131,7 +132,11 @@ class Outbox:
 
     def empty_spare(self) -> None:
         """The spare folder does not outlast a restart. Raises OSError or JobacctError while there is still no room."""
-        stamps = {marker: marker.stamp() for marker in self._markers_in(self.spare)}
+        self.take(self._markers_in(self.spare))
+
+    def take(self, markers: list[Marker]) -> None:
+        """Move these here from another folder."""
+        stamps = {marker: marker.stamp() for marker in markers}
         for marker in stamps:
             with marker._replace(folder=self.make(self.folder)).renewed():
                 pass
@@ -139,6 +144,15 @@ class Outbox:
             journal.sync(self.folder)
         for marker, stamp in stamps.items():
             marker.remove(stamp)
+
+    def note_delivery(self) -> None:
+        open(self._delivered, "wb").close()
+
+    def delivered_unix_s(self) -> float | None:
+        """When the destination last took a step from here."""
+        with contextlib.suppress(OSError):
+            return os.stat(self._delivered).st_mtime
+        return None
 
     def _markers_in(self, folder: str) -> list[Marker]:
         names = os.listdir(folder) if folders.is_dir_of(folder, os.geteuid()) else ()

@@ -8,6 +8,7 @@ from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.history import journal
 from jobacct.collector.history.courier import Courier
+from jobacct.collector.history.delivery import Destination
 from jobacct.collector.history.journal import Policy
 from jobacct.collector.history.outbox import Outbox
 from jobacct.collector.history.spool_delivery import SpoolDelivery
@@ -18,16 +19,36 @@ class Sender:
         """A `lasting` one tries again until it succeeds. Any other leaves that to the next collector."""
         self._warn, self._lasting = warn, lasting
         self._running: set[tuple[int, str]] = set()
-        self._couriers: dict[str, Courier] = {}
+        self._policy, self._couriers = policy, self._couriers_for(policy)
+
+    def _couriers_for(self, policy: Policy) -> dict[str, Courier]:
+        ways: dict[str, tuple[Outbox, Destination]] = {}
         if policy.spool:
-            outbox, spool = Outbox.of_spool(policy.spool), SpoolDelivery(policy.spool, policy, warn)
-            self._couriers["spool"] = Courier(outbox, spool, self._running, warn, lasting)
+            ways["spool"] = Outbox.of_spool(policy.spool), SpoolDelivery(policy.spool, policy, self._warn)
         if policy.hub:
             from jobacct.collector.history.hub_delivery import HubDelivery
 
-            self._couriers["hub"] = Courier(
-                Outbox.of_hub(), HubDelivery(policy.hub, warn), self._running, warn, lasting
-            )
+            ways["hub"] = Outbox.of_hub(), HubDelivery(policy.hub, self._warn)
+        return {kind: Courier(*way, self._running, self._warn, self._lasting) for kind, way in ways.items()}
+
+    def redirect(self, policy: Policy) -> None:
+        """The steps that run go to the new destinations, and those that wait follow theirs to where it has moved."""
+        if policy == self._policy:
+            return
+        earlier, self._couriers, self._policy = self._couriers, self._couriers_for(policy), policy
+        running = self._running.copy()  # before the markers are listed, so that a step that ends now is in one of them
+        for courier in earlier.values():
+            courier.stop()
+        for kind, courier in self._couriers.items():
+            try:
+                for step in running:
+                    with courier.outbox.marking(*step):
+                        pass
+                if kind in earlier and earlier[kind].outbox.folder != courier.outbox.folder:
+                    courier.outbox.take(earlier[kind].outbox.markers())
+            except (OSError, JobacctError) as error:
+                self._warn(f"some earlier steps may not reach {courier.destination.name}: {error}")
+        self.send()
 
     @contextlib.contextmanager
     def storing(self, record: StepRecord) -> Iterator[None]:
@@ -61,3 +82,11 @@ class Sender:
         """How many ended steps wait for the "spool" or the "hub". None if there is no such destination."""
         courier = self._couriers.get(destination)
         return len({marker[:2] for marker in courier.pending()}) if courier else None
+
+    def refused(self, destination: str) -> int | None:
+        courier = self._couriers.get(destination)
+        return courier.destination.refused if courier else None
+
+    def delivered_unix_s(self, destination: str) -> float | None:
+        courier = self._couriers.get(destination)
+        return courier.outbox.delivered_unix_s() if courier else None

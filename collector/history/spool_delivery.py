@@ -24,6 +24,7 @@ class SpoolDelivery:
 
     def __init__(self, spool: str, policy: Policy, warn: Callable[[str], None]) -> None:
         self.name = f"the spool folder {spool}"
+        self.taken = self.refused = 0
         self._spool, self._policy, self._warn = spool, policy, warn
 
     def deliver(self, steps: Iterable[Outgoing]) -> None:
@@ -33,6 +34,7 @@ class SpoolDelivery:
             try:
                 if uid not in problems:
                     self._put(uid, step)
+                    self.taken += 1
                     step.settled()
             except (OSError, JobacctError) as error:
                 cause = error.cause if isinstance(error, JobacctError) else error  # its fix is for the state folder

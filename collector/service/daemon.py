@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from importlib.metadata import version
 from queue import SimpleQueue
 
 from jobacct.cgroup.group import Cgroup
@@ -44,7 +45,7 @@ _MOST_FAULTS_LOGGED = 20  # in a minute
 _DESCRIPTORS_WANTED = 524288
 _DESCRIPTORS_A_STEP = 32  # and one a task
 _DESCRIPTORS_SPARE = 256  # for readings, the history, the plugin's calls and scrapes
-_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_STOPS = (signal.SIGTERM, signal.SIGINT)
 
 log = logging.getLogger(__name__)
 
@@ -71,15 +72,17 @@ class Service:
         self.jobs: dict[str, NodeJob] = {}  # by folder
         self.ended: Counter[str] = Counter()  # by state
         self.counts: Counter[str] = Counter()
+        self.version, self.reload_refused = version("jobacct"), False  # an upgrade changes what is on the disk
         self.meter = EnergyMeter(settings)
-        self._sender = Sender(policy, _warn, lasting=True) if (policy := policy_of(settings)).sends else None
+        self.sender = Sender(policy_of(settings), _warn, lasting=True)
+        self.latest: StepRecord | None = None  # the first checkpoint of the step that began last
         self._mailbox = Mailbox()
         self._inotify = Inotify()
         self.tree = SlurmCgroups(self._inotify, slice_folder, node, self._follow, self._changed, self._gone)
         self._context = Context(
-            settings, self._mailbox, self._sender, self._began, self._ended, self._store, _warn, self._fault
+            settings, self._mailbox, self.sender, self._began, self._ended, self._store, _warn, self._fault
         )
-        hosting = Hosting(settings, Allowance(), self._sender, self._owner_of, _warn, self._fault, threading.Lock())
+        hosting = Hosting(settings, Allowance(), self.sender, self._owner_of, _warn, self._fault, threading.Lock())
         self._sessions = Sessions(hosting)
         self._previous_runs = recovery.previous_runs()
         self._starting = True
@@ -91,10 +94,16 @@ class Service:
         self._stopping = False
         self._recoverer = Worker("recovery", self._fault)
         self._ticker, self._next_tick_s = Worker("tick", self._fault), time.monotonic()
-        self._joiner = Joiner(settings, self._sender, _warn)
+        self._joiner = Joiner(settings, self.sender, _warn)
         self._metering, self._metered_since_s = Worker("meter", self._fault), time.monotonic()
 
-    def run(self, ready: Callable[[], None]) -> None:
+    def run(
+        self,
+        ready: Callable[[], None],
+        obey: Callable[[str, socket.socket | None], None],
+        heartbeat: Callable[[], None],
+        heartbeat_s: float | None,
+    ) -> None:
         """Until a signal. Running steps are then left as a crash would leave them, for the next service to take up."""
         _raise_descriptor_limit()
         wakeups, writer = socket.socketpair()
@@ -102,6 +111,8 @@ class Service:
         signal.set_wakeup_fd(writer.fileno())
         for number in _STOPS:
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
+        signal.signal(signal.SIGHUP, lambda *_: self._post(lambda: obey("reload", None)))
+        self._obey = obey
         self._listen(wakeups.fileno(), lambda: wakeups.recv(64))
         self._listen(self._mailbox.socket.fileno(), self._accept)
         self._listen(self._inotify.fd, self._inotify.dispatch)
@@ -114,15 +125,18 @@ class Service:
         self.tree.rescan()
         self._starting = False
         self._recover_soon()
-        if self._sender:
-            self._sender.send()
+        self.sender.send()
         if self.settings.freq.task:
             self._schedule_tick()
         self._sessions.start()
         ready()
-        rescan_at = 0.0
+        rescan_at = heartbeat_at = 0.0
         while not self._stopping:
-            calls = [key.data for key, _ in self._selector.select(_RESCAN_S if self.tree.blind else None)]
+            if heartbeat_s and time.monotonic() >= heartbeat_at:
+                heartbeat_at = time.monotonic() + heartbeat_s
+                heartbeat()
+            pauses = (heartbeat_s, _RESCAN_S if self.tree.blind else None)
+            calls = [key.data for key, _ in self._selector.select(min(filter(None, pauses), default=None))]
             if self.tree.blind and time.monotonic() >= rescan_at:
                 rescan_at = time.monotonic() + _RESCAN_S
                 calls.append(self.tree.rescan)
@@ -134,6 +148,14 @@ class Service:
                     time.sleep(0.01)  # out of descriptors, the socket would be ready again at once
         self._leave()
         release_tracker()
+
+    def configure(self, settings: Settings) -> None:
+        """From any thread. Running steps keep their settings, and go to the new destinations when they end."""
+        self.settings, self._context = settings, self._context._replace(settings=settings)
+        self._sessions.hosting = self._sessions.hosting._replace(settings=settings)
+        self.sender.redirect(policy_of(settings))
+        self._joiner.configure(settings)
+        self._joiner.start()
 
     def _leave(self) -> None:
         self._mailbox.socket.close()
@@ -195,6 +217,8 @@ class Service:
                 raise
             if isinstance(request, messages.NodeQuery):
                 self._metering.submit(lambda: self._answer_node(connection))
+            elif isinstance(request, messages.ControlRequest):
+                self._obey(request.event, connection)
             elif isinstance(request, messages.StepQuery):
                 self._ask(request, connection)
             else:
@@ -245,8 +269,7 @@ class Service:
         for cgroup_id in unfollowed:
             recovery.close_previous_run(self._previous_runs[cgroup_id])
             del self._previous_runs[cgroup_id]
-            if self._sender:
-                self._sender.send()
+            self.sender.send()
 
     def _record_left(self, cgroup_id: int) -> bool:
         if step := self.steps.get(cgroup_id):  # its own worker reads it; Slurm may never remove the cgroup
@@ -266,7 +289,7 @@ class Service:
 
     def _store(self, record: StepRecord) -> None:
         """Of a step that had no `RunningStep` at its end."""
-        for warning in store_final(record, policy_of(self.settings), self._sender) if self.settings.history else ():
+        for warning in store_final(record, policy_of(self.settings), self.sender) if self.settings.history else ():
             _warn(warning)
         self._post(lambda: self._count(record))
 
@@ -308,6 +331,7 @@ class Service:
         self._expect_plugin = step.announced
         self._post(lambda: self._look_at_extern(step.job))
         if step.record:
+            self.latest = step.record
             self._joiner.step_began(step.record)
 
     def _look_at_extern(self, job: NodeJob) -> None:
@@ -343,6 +367,3 @@ class Service:
         if not job.steps:
             del self.jobs[job.folder]
         self._recover_soon()
-
-    def unsent(self, destination: str) -> int | None:
-        return self._sender.unsent(destination) if self._sender else None

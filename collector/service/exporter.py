@@ -32,26 +32,39 @@ class Exporter:
     def __init__(self, address: tuple[str, int], collectors: Mapping[View, Collector], access: Access) -> None:
         try:
             family, _, _, _, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-            if access.token_file and not access.certificate and not ipaddress.ip_address(resolved[0]).is_loopback:
-                raise InputError(
-                    f"on {address[0]}, the token of the metrics would cross the network unencrypted",
-                    "set metrics_cert_file and metrics_key_file, or serve them on loopback behind a proxy",
-                )
+            self._host, self._is_local = address[0], ipaddress.ip_address(resolved[0]).is_loopback
+            self.guard_with(access)
             self._socket = socket.create_server(resolved, family=family, backlog=128)
         except OSError as error:
             raise UnavailableError(
                 f"cannot serve metrics on {address[0]}:{address[1]}: {error.strerror}; choose another --metrics"
             ) from error
         self.port: int = self._socket.getsockname()[1]
-        self._access = access
         self._pages = {view: _Page(collector) for view, collector in collectors.items()}
         self._room = threading.Semaphore(_MOST_AT_ONCE)
         self._waiting: dict[socket.socket, str] = {}  # the host of each client that has yet to ask, oldest first
         self._waiting_lock = threading.Lock()
-        threading.Thread(target=self._accept, name="jobacct-metrics", daemon=True).start()
+        self._closing = threading.Event()
+        self._acceptor = threading.Thread(target=self._accept, name="jobacct-metrics", daemon=True)
+        self._acceptor.start()
+
+    def guard_with(self, access: Access) -> None:
+        if access.token_file and not access.certificate and not self._is_local:
+            raise InputError(
+                f"on {self._host}, the token of the metrics would cross the network unencrypted",
+                "set metrics_cert_file and metrics_key_file, or serve them on loopback behind a proxy",
+            )
+        self.access = access
+
+    def close(self) -> None:
+        """The port is free when this returns. Scrapes that are under way are answered."""
+        self._closing.set()
+        self._socket.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self._socket.close()
 
     def _accept(self) -> None:
-        while True:
+        while not self._closing.is_set():
             try:
                 with contextlib.ExitStack() as undo:
                     connection, peer = self._socket.accept()
@@ -64,7 +77,7 @@ class Exporter:
                         threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
                         undo.pop_all()
             except (OSError, RuntimeError):  # out of descriptors or threads
-                time.sleep(1)
+                self._closing.wait(1)
             time.sleep(0.005)  # a flood waits in the kernel's queue
 
     def _make_room(self) -> bool:
@@ -86,15 +99,17 @@ class Exporter:
         with contextlib.suppress(OSError), connection, contextlib.ExitStack() as stack:
             stack.callback(self._room.release)
             stack.callback(self._stop_waiting, connection)
-            deadline, stream, certificate = time.monotonic() + _PATIENCE_S, connection, self._access.certificate
-            if certificate and _until(deadline, connection).recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+            deadline, stream, access = time.monotonic() + _PATIENCE_S, connection, self.access
+            if (certificate := access.certificate) and _until(deadline, connection).recv(
+                1, socket.MSG_PEEK
+            ) == _TLS_HANDSHAKE:
                 # Wrapping takes the descriptor away, and _make_room needs the original.
                 copy = _until(deadline, stack.enter_context(connection.dup()))
                 stream = stack.enter_context(certificate.context().wrap_socket(copy, server_side=True))
             received = _read_request(stream, deadline)
             self._stop_waiting(connection)
             stream.settimeout(_PATIENCE_S)
-            _Handler(stream, received, self._pages, self._access, bool(certificate) and stream is connection)
+            _Handler(stream, received, self._pages, access, bool(certificate) and stream is connection)
 
 
 def _until(deadline: float, stream: socket.socket) -> socket.socket:

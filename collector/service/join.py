@@ -73,9 +73,8 @@ class Joiner:
     """Any thread may call it, and no call waits. There is at most one call of sacct in a period."""
 
     def __init__(self, settings: Settings, sender: Sender | None, warn: Callable[[str], None]) -> None:
-        self._settings, self._policy, self._sender, self._warn = settings, policy_of(settings), sender, warn
-        by_hub = settings.hub and not settings.admin_comment and "sacct_period" not in settings.origins
-        self._period_s = settings.sacct_period if settings.history and not by_hub else 0
+        self._sender, self._warn = sender, warn
+        self.configure(settings)
         self._folder = os.path.join(folders.state_dir(), "joins")
         self._marker, self._asker = (Worker(name, self._faulted) for name in ("join-marks", "join"))
         self._lock = threading.Lock()
@@ -85,8 +84,13 @@ class Joiner:
         self._most_jobs = MOST_JOBS_A_CALL
         self._problem_told = False
 
+    def configure(self, settings: Settings) -> None:
+        self._settings, self._policy = settings, policy_of(settings)
+        by_hub = settings.hub and not settings.admin_comment and "sacct_period" not in settings.origins
+        self._period_s = settings.sacct_period if settings.history and not by_hub else 0
+
     def start(self) -> None:
-        """Take up the jobs that an earlier service was waiting on."""
+        """Take up the jobs that were waited on by an earlier service, or under earlier settings."""
         if self._period_s:
             self._marker.submit(self._take_up)
 
@@ -150,6 +154,8 @@ class Joiner:
     # Asking
 
     def _ask(self) -> None:
+        if not self._period_s:
+            return
         try:
             if time.monotonic() >= self._quiet_until and (batch := self._take_batch()):
                 self._call(batch)

@@ -77,7 +77,11 @@ class NodeQuery:
     pass
 
 
-def parse(data: bytes) -> Message | StepQuery | NodeQuery:
+class ControlRequest(NamedTuple):
+    event: str  # "status" or "reload"
+
+
+def parse(data: bytes) -> Message | StepQuery | NodeQuery | ControlRequest:
     pairs = unpack_fields(data)
     fields = dict(pairs)
     if fields.get("version") != VERSION:
@@ -90,6 +94,8 @@ def parse(data: bytes) -> Message | StepQuery | NodeQuery:
                 return _step_query(fields, pairs)
             case "node":
                 return NodeQuery()
+            case "status" | "reload":
+                return ControlRequest(fields["event"])
         raise ValueError("an unknown event")
     except KeyError as error:
         raise InputError(f"a message is malformed (it has no {error})") from None

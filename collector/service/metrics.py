@@ -94,8 +94,14 @@ class NodeMetrics:
         add = families.adder("jobacct_service_")
         add("steps", "Steps that are being followed", len(service.steps))
         add("watching", "1 if inotify covers all of Slurm's cgroups, 0 if they are polled", not service.tree.blind)
-        add("spool_unsent", "Ended steps that wait for the shared spool folder", service.unsent("spool"))
-        add("hub_unsent", "Ended steps that wait for the hub", service.unsent("hub"))
+        add("spool_unsent", "Ended steps that wait for the shared spool folder", service.sender.unsent("spool"))
+        add("hub_unsent", "Ended steps that wait for the hub", service.sender.unsent("hub"))
+        add("hub_refused_total", "Ended steps that the hub will not take", service.sender.refused("hub"))
+        for kind in ("spool", "hub"):
+            help = f"Unix time at which the {kind} last took a step from this node"
+            add(f"{kind}_delivery_time_seconds", help, service.sender.delivered_unix_s(kind))
+        add("reload_ok", "0 if the latest reload was refused", not service.reload_refused)
+        families.adder("jobacct_service_", version=service.version)("info", "The release that runs", 1)
         for key, (name, help) in _COUNTS.items():
             add(name, help, service.counts[key])
         for state in get_args(NodeState):

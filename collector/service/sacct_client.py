@@ -24,17 +24,24 @@ _FREE_TEXT = ("JobName", "Account", "Partition", "QOS", "AdminComment")
 _CONFS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 
 
+def find_slurm_conf(settings: Settings) -> str:
+    """Without one, Slurm's commands would look for a cluster in the DNS."""
+    named, program = settings.slurm_conf or os.environ.get("SLURM_CONF"), shutil.which("sacct") or "/usr/bin/sacct"
+    if named and os.path.isdir(named):
+        named = os.path.join(named, "slurm.conf")
+    beside = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(program))), "etc/slurm.conf")
+    if not (conf := next(filter(os.path.isfile, [named] if named else [*_CONFS, beside]), None)):
+        raise UnavailableError(f"there is no {named or 'slurm.conf'}", "name it in SLURM_CONF or slurm_conf")
+    return conf
+
+
 class Sacct:
     def __init__(self, settings: Settings) -> None:
-        """Raises UnavailableError without a slurm.conf, for want of which sacct would look for a cluster in the DNS."""
-        if not (program := shutil.which("sacct")):
+        """Raises UnavailableError without sacct or a slurm.conf."""
+        if not shutil.which("sacct"):
             raise UnavailableError("there is no sacct", "install it, or add its folder to PATH")
-        named = settings.slurm_conf or os.environ.get("SLURM_CONF")
-        beside = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(program))), "etc/slurm.conf")
-        if not (conf := next(filter(os.path.isfile, [named] if named else [*_CONFS, beside]), None)):
-            raise UnavailableError(f"there is no {named or 'slurm.conf'}", "name it in SLURM_CONF or slurm_conf")
         self._environment = {name: value for name, value in os.environ.items() if not name.startswith("SACCT_")}
-        self._environment["SLURM_CONF"] = conf
+        self._environment["SLURM_CONF"] = find_slurm_conf(settings)
         self._columns: list[bytes] | None = None
 
     def has_column(self, name: str) -> bool:

@@ -21,7 +21,7 @@ _PAUSE_S = 0.001
 
 class Sessions:
     def __init__(self, hosting: Hosting) -> None:
-        self._hosting = hosting
+        self.hosting = hosting  # of the sessions that open from now on
         self._closer = Closer()
         self._open: set[Session] = set()
         self._listener: socket.socket | None = None
@@ -38,13 +38,13 @@ class Sessions:
                 self._admit(listener.accept()[0])
             except Exception as error:
                 if self._listener:
-                    self._hosting.faulted(error)
+                    self.hosting.faulted(error)
                     time.sleep(0.1)  # out of descriptors, the socket would be ready again at once
 
     def _admit(self, connection: socket.socket) -> None:
         with contextlib.ExitStack() as undo:
             undo.callback(self._drop, connection)
-            peer, allowance = peer_of(connection), self._hosting.allowance
+            peer, allowance = peer_of(connection), self.hosting.allowance
             try:
                 allowance.admit(peer.uid, may_refuse=True)
                 allowance.take(peer.uid, "steps")
@@ -54,7 +54,7 @@ class Sessions:
                     replies.stream(connection, replies.refusal("limit", str(error)), ())
                 return
             undo.callback(allowance.give_back, peer.uid, "steps")
-            session = Session(connection, peer, self._hosting)
+            session = Session(connection, peer, self.hosting)
             threading.Thread(target=self._serve, args=[session, peer.uid], name="jobacct-session", daemon=True).start()
             undo.pop_all()
 
@@ -69,17 +69,17 @@ class Sessions:
         try:
             session.run()
         except Exception as error:
-            self._hosting.faulted(error)
+            self.hosting.faulted(error)
         finally:
             self._open.discard(session)
-            self._hosting.allowance.give_back(uid, "steps")
+            self.hosting.allowance.give_back(uid, "steps")
 
     def leave(self, deadline: float) -> None:
         """Before the service exits: a fresh checkpoint of each step, from which its launcher can go on."""
         self._listener = None
         with contextlib.suppress(OSError):
             os.unlink(service_socket())
-        worker = Worker("leaving", self._hosting.faulted)
+        worker = Worker("leaving", self.hosting.faulted)
         for step in (session.step for session in self._open.copy()):
             if step and step.latest:
                 worker.submit(step.detach)

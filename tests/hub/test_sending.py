@@ -113,7 +113,7 @@ def test_roots_runs_outlast_an_outage_and_follow_the_hub_to_another_address(hub)
     away = steps.jobacct("run", "-q", "--job=2", "--", "sh", "-c", "exit 3")
     assert (away.returncode, "does not answer" in away.stderr, away.stderr.count("\n")) == (3, True, 1)
     HistoryWriter(policy_of(load_settings({}))).started(running(step("goes-on")))
-    assert re.search(r"no  hub .* does not answer", jobacct("doctor").out)
+    assert re.search(r"warn hub .* does not answer", jobacct("doctor").out)
     assert outbox_line().endswith(": 1")
     hub.port = 0
     Path(os.environ["JOBACCT_CONFIG"]).write_text(hub.start().config)

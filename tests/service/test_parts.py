@@ -11,6 +11,8 @@ from unittest import mock
 import pytest
 
 from jobacct.collector.energy.meter import Reading
+from jobacct.collector.history.journal import Policy
+from jobacct.collector.history.sender import Sender
 from jobacct.collector.service import comment, discover, metrics
 from jobacct.collector.service.messages import TaskFacts
 from jobacct.collector.service.slurm_cgroups import Site
@@ -33,7 +35,8 @@ def test_series_are_bounded_and_the_rest_is_counted():
         return SimpleNamespace(record=record, job=NodeJob("/no/such", "n1"), refresh=lambda: None)
 
     service = SimpleNamespace(steps={n: followed(n) for n in range(1030)}, counts=Counter(), ended=Counter())
-    vars(service).update(meter=SimpleNamespace(read=Reading), tree=SimpleNamespace(blind=False), unsent=lambda _: None)
+    vars(service).update(meter=SimpleNamespace(read=Reading), tree=SimpleNamespace(blind=False))
+    vars(service).update(sender=Sender(Policy(), print), reload_refused=False, version="1")
     samples = {family.name: family.samples for family in metrics.JobMetrics(service).collect()}
     assert (len(samples["jobacct_step_cpu_seconds"]), len(samples["jobacct_task_cpu_seconds"])) == (1024, 1000)
     assert samples["jobacct_service_omitted"][0].value == 6 + 1000

@@ -210,6 +210,36 @@ def test_the_extern_step_is_recorded(slurm, cluster):
     assert extern.quality.complete, extern.quality.notes
 
 
+def check_reload_and_watchdog(drop_ins):
+    def shown(name):
+        return subprocess.check_output(["systemctl", "show", "--value", "-p", name, "jobacct"], text=True).strip()
+
+    def health():
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("JOBACCT_")}
+        done = jobacct("doctor", "--health", "--json", "--timeout=120", env=environment)
+        return done.returncode, {one["topic"]: one["level"] for one in json.loads(done.stdout)}
+
+    pid, config = shown("MainPID"), Path("/etc/jobacct/jobacct.toml")
+    config.parent.mkdir(exist_ok=True)
+    for text, status in ("store_argv = maybe", 1), ("store_argv = true", 0):
+        config.write_text(text)
+        assert subprocess.call(["systemctl", "reload", "jobacct"]) == status
+    status, levels = health()
+    assert (status, shown("MainPID"), shown("WatchdogUSec")) == (0, pid, "2min")
+    assert [topic for topic, level in levels.items() if level != "ok"] == ["gather plugin"]
+    assert {"service", "version", "configuration", "slurm", "spank plugin"} <= levels.keys()
+    config.unlink()
+
+    (drop_ins / "quick.conf").write_text("[Service]\nWatchdogSec=12\n")
+    subprocess.run(["sh", "-c", "systemctl daemon-reload && systemctl restart jobacct"], check=True)
+    pid, beats = shown("MainPID"), set()
+    wait_for(lambda: beats.add(shown("WatchdogTimestampMonotonic")) or len(beats) > 2, "the heartbeat")
+    assert shown("MainPID") == pid
+    os.kill(int(pid), signal.SIGSTOP)
+    wait_for(lambda: shown("NRestarts") == "1" and shown("ActiveState") == "active", "the watchdog")
+    assert shown("MainPID") != pid
+
+
 @pytest.mark.systemd
 def test_the_unit_as_shipped_accounts_a_job_with_the_default_paths(slurm, tmp_path):
     unit = subprocess.check_output([*JOBACCT, "daemon", "--print", "unit"], text=True)
@@ -226,7 +256,8 @@ def test_the_unit_as_shipped_accounts_a_job_with_the_default_paths(slurm, tmp_pa
         with slurm.plugstack(f"optional {plugin} wait_ms=120000"):
             task = f"{WORKLOAD} spike 40; echo $SLURM_JOB_ID"
             job_id = slurm.run("srun", "-N2", "sh", "-c", task).stdout.split()[0]
-        record = ended_job("/var/lib/jobacct", job_id, 2).total
+            record = ended_job("/var/lib/jobacct", job_id, 2).total
+            check_reload_and_watchdog(more)
     finally:
         subprocess.run(["systemctl", "stop", "jobacct"], check=True)
     assert (record.quality.tracker, record.quality.complete, record.state) == ("bpf", True, "COMPLETED")

@@ -41,6 +41,7 @@ def _installation():
     for pattern in (
         "psutil",
         "pyroute2",
+        "elftools",
         "cffi",
         "_cffi_backend*",
         "rich",

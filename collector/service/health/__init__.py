@@ -1,0 +1,1 @@
+"""The checks of a deployment, for `jobacct doctor` (docs/health.md)."""
