@@ -96,7 +96,9 @@ def _cpu(record: StepRecord, attached: bool) -> str:
 def _memory(record: StepRecord) -> str:
     memory, limit = record.memory, record.limits.mem_bytes
     sampled = record.quality.sources.get("memory.peak_bytes") == "sampled"
-    peak = f"peak {'at least ' if sampled else ''}{format_bytes(memory.peak_bytes)}"
+    # A peak that no reading came near is one process's peak RSS, which may include a file that it mapped for a moment.
+    doubt = "about " if memory.peak_at_s is None and memory.peak_processes else "at least "
+    peak = f"peak {doubt * sampled}{format_bytes(memory.peak_bytes)}"
     return _join(
         peak + (f" of {format_bytes(limit)}" if limit else ""),
         memory.peak_bound_bytes and f"at most {format_bytes(memory.peak_bound_bytes)}",

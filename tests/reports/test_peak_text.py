@@ -37,3 +37,10 @@ def test_a_holder_s_name_cannot_drive_the_terminal():
     for text in (summary(record), jobacct("report", "1").out):
         assert all(line.isprintable() for line in text.split("\n"))
         assert text.count("\\x1b[2J") == 2
+
+
+def test_a_sampled_peak_is_a_lower_bound_only_if_a_reading_saw_it():
+    for at_s, word in ((4.5, "at least"), (None, "about")):
+        record = step(memory=Memory(300 * MIB, peak_at_s=at_s, peak_processes=HOLDERS[:1]))
+        record.quality.sources["memory.peak_bytes"] = "sampled"
+        assert f"  memory     peak {word} 300.0 MiB" in summary(record).splitlines()
