@@ -1,4 +1,4 @@
-"""Shares each reading of the GPUs among the steps whose processes used them. docs/gpus.md gives the model."""
+"""Shares each reading of the GPUs among the steps whose processes used them. docs/measurement.md gives the model."""
 
 import os
 from collections import Counter, defaultdict

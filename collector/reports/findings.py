@@ -1,4 +1,4 @@
-"""What went wrong or was wasted in a job, each with its evidence. docs/reports.md lists the thresholds."""
+"""What went wrong or was wasted in a job, each with its evidence. docs/reports-reference.md lists the thresholds."""
 
 from collections.abc import Iterator
 

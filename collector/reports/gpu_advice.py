@@ -1,4 +1,4 @@
-"""Whether a job kept its GPUs busy, and how many it needs. docs/reports.md lists the thresholds."""
+"""Whether a job kept its GPUs busy, and how many it needs. docs/reports-reference.md lists the thresholds."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""How much memory to request next time, for the node that needed most. docs/reports.md gives the rules."""
+"""How much memory to request next time, for the node that needed most. docs/reports-reference.md gives the rules."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The memory of a step or a task where no hook follows it, and the figures beside its peak (docs/memory.md)."""
+"""The memory of a step or a task where no hook follows it, and the figures beside its peak (docs/measurement.md)."""
 
 from jobacct.cgroup.readers import MemoryStat
 from jobacct.collector.core.figures import Figures

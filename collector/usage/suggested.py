@@ -1,4 +1,4 @@
-"""What to request for the next job of a name: the most that any of its runs calls for. docs/usage.md has the rules."""
+"""What to request for the next job of a name: the most that any of its runs calls for (docs/usage-reference.md)."""
 
 from jobacct.collector.usage.dialects import Dialect
 

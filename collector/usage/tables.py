@@ -1,4 +1,4 @@
-"""The flat tables, which are the same in the hub, in the Parquet files and in Trino. docs/export.md has each column."""
+"""The flat tables of the hub, the Parquet files and Trino. docs/usage-reference.md has each column."""
 
 from typing import Any, Literal
 

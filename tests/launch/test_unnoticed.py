@@ -1,4 +1,4 @@
-"""The same commands, bare and under `run`: the job and its caller see only the differences that docs/run.md names."""
+"""The same commands, bare and under `run`: the job and its caller see only what docs/run-reference.md names."""
 
 import contextlib
 import ctypes

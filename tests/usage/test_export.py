@@ -364,6 +364,6 @@ def test_an_export_leaves_the_hub_room(kept, monkeypatch):
 
 
 def test_every_column_is_documented():
-    named = set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/export.md").read_text()))
+    named = set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/usage-reference.md").read_text()))
     by_rule = {column for column, key in FIGURE_COLUMNS.items() if column == key.replace(".", "_")}
     assert {column for columns in TABLES.values() for column in columns} - by_rule - named == set()
