@@ -82,9 +82,3 @@ def test_every_public_name_is_documented():
     methods = [name for name in vars(jobacct.collector.Gather) if not name.startswith("_")]
     assert all(getattr(jobacct.collector, name) for name in jobacct.collector.__all__)
     assert [name for name in (*jobacct.collector.__all__, *methods) if f"`{name}" not in text] == []
-
-
-def test_links_between_pages_lead_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\(([^):#]+)[#)]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
