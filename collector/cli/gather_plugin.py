@@ -1,12 +1,12 @@
-"""`jobacct gather-plugin`: builds the plugins that put jobacct's figures in Slurm's own accounting."""
+"""`jobacct gather-plugin`: writes the plugins that put jobacct's figures in Slurm's own accounting."""
 
 import argparse
-import contextlib
 import os
 
-from jobacct.collector.cli.spank_plugin import add_include_argument, open_plugin_file
+from jobacct.collector.cli.spank_plugin import add_include_argument
 from jobacct.collector.core.errors import InputError
-from jobacct.collector.service.plugins.build import ENERGY, GATHER, build
+from jobacct.collector.service.plugins.build import ENERGY, GATHER
+from jobacct.collector.service.plugins.copies import obtain, put
 
 EXAMPLE = """
 jobacct gather-plugin --output /usr/local/lib/jobacct
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    plugins = {name: build(name, args.include) for name in (GATHER, ENERGY)}
+    plugins = {os.path.join(args.output, name): obtain(name, args.include) for name in (GATHER, ENERGY)}
     umask = os.umask(0o022)  # each user's sstat loads them too
     try:
         os.makedirs(args.output, exist_ok=True)
@@ -30,8 +30,5 @@ def main(args: argparse.Namespace) -> int:
         raise InputError(f"cannot make the folder {args.output!r}: {error.strerror}", "choose another") from error
     finally:
         os.umask(umask)
-    with contextlib.ExitStack() as stack:
-        files = {name: stack.enter_context(open_plugin_file(os.path.join(args.output, name))) for name in plugins}
-        for name, file in files.items():
-            file.commit(plugins[name])
+    put(plugins)
     return 0

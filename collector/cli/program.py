@@ -14,7 +14,8 @@ _STACK_BYTES = 1 << 20  # a thread's would otherwise be as large as the job's 'u
 
 def main() -> None:
     launching = sys.argv[1:2] in (["run"], ["compare"])
-    sys.path += filter(None, os.environ.get("_JOBACCT_PYTHONPATH", "").split(":"))
+    if not sys.flags.ignore_environment:
+        sys.path += filter(None, os.environ.get("_JOBACCT_PYTHONPATH", "").split(":"))
     with contextlib.suppress(OSError), open("/proc/self/comm", "wb", buffering=0) as name:
         name.write(b"jobacct")
     if launching:

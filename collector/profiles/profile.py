@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from jobacct.collector.core.errors import InputError, JobacctError, UnavailableError
 from jobacct.collector.core.observer import Observer
 from jobacct.collector.core.record import StepRecord
+from jobacct.collector.host.libraries import how_to_add
 from jobacct.collector.host.output import OutputFile
 from jobacct.collector.profiles.series import Row, RowMaker
 from jobacct.collector.profiles.text_formats import CSV_HEADER, csv_lines, influx_lines, json_lines
@@ -35,7 +36,7 @@ def open_profile(path: str | os.PathLike[str]) -> Observer:
             f"cannot tell the format of the profile {path!r}: end its name in .csv, .jsonl, .influx or .h5"
         )
     if not importlib.util.find_spec("h5py"):
-        raise UnavailableError("an HDF5 profile needs h5py: run 'pip install h5py', or use .csv, .jsonl or .influx")
+        raise UnavailableError(f"an HDF5 profile needs h5py: {how_to_add('h5py')}, or use .csv, .jsonl or .influx")
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"an HDF5 profile must be a regular file, and {path!r} is not; choose another path")
     return _Hdf5Profile(path, lambda record, rows: json_lines(record, rows) + "\n", "")

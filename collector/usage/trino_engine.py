@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.text import clipped
+from jobacct.collector.host.libraries import how_to_add
 from jobacct.collector.host.users import user_name
 from jobacct.collector.usage.dialects import TRINO, Engine
 
@@ -47,7 +48,7 @@ def trino_engine(address: TrinoAddress) -> Iterator[Engine]:
     try:
         import trino
     except ImportError:
-        raise UnavailableError("--engine needs Trino's client", "pip install 'jobacct[trino]'") from None
+        raise UnavailableError("--engine needs Trino's client", how_to_add("trino")) from None
     password = os.environ.get("TRINO_PASSWORD") if address.scheme == "https" else None
     connection = trino.dbapi.connect(
         f"{address.scheme}://{address}",

@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 
 from jobacct.collector.core.errors import InputError, UnavailableError
 
@@ -20,9 +21,9 @@ _FLAGS = ("-std=gnu11", "-O2", "-Wall", "-Wextra", "-Wno-format-truncation", "-s
 _LINKING = ("-Wl,-z,lazy", "-pthread", "-ldl")
 
 
-def build(plugin: str, include: str | None = None) -> bytes:
+def build(plugin: str, include: str | None = None, compiler: Sequence[str] = ()) -> bytes:
     try:
-        compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
+        compiler = compiler or shlex.split(os.environ.get("CC", "")) or ["cc"]
     except ValueError as error:
         raise InputError(f"CC is not a command ({str(error).lower()}); fix it or unset it") from None
     sources = [os.path.join(os.path.dirname(__file__), f"{name}.c") for name in (*_SOURCES[plugin], *_COMMON)]

@@ -1,0 +1,135 @@
+"""The plugin files that Slurm loads: copies of those that the packages bring, or else compiled here.
+
+Slurm gets copies, since it would not start once the package's own files were removed. Root's copies are listed in the
+state folder. The package runs this module after an upgrade of jobacct or of Slurm, to renew them.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from jobacct.collector.core.errors import JobacctError, UnavailableError
+from jobacct.collector.host.folders import make_own_dir, system_state_dir
+from jobacct.collector.host.output import OutputFile
+from jobacct.collector.service.plugins.build import build
+
+PREBUILT = Path(__file__).with_name("prebuilt")
+"""A folder for each release of Slurm, where scripts/package has made them."""
+
+_PROGRAMS = ("slurmd", "slurmctld", "srun")  # srun last, since it needs slurm.conf even for its version
+_PATIENCE_S = 60
+
+
+class Plugin(NamedTuple):
+    name: str
+    content: bytes
+    program: str | None
+    """The program of Slurm's whose release it was chosen for. None if it was compiled."""
+
+
+class _Copy(NamedTuple):
+    name: str
+    program: str
+    sha256: str
+
+
+def obtain(name: str, include: str | None) -> Plugin:
+    if include or not PREBUILT.is_dir():
+        return Plugin(name, build(name, include), None)
+    try:
+        return _prebuilt(name, _find_program())
+    except UnavailableError as why_not:
+        try:
+            return Plugin(name, build(name), None)
+        except UnavailableError as error:
+            raise UnavailableError(f"{why_not.cause}, so it must be compiled, but {error}") from None
+
+
+def _find_program() -> str:
+    for path in os.environ.get("PATH", os.defpath), "/usr/sbin":
+        for name in _PROGRAMS:
+            if program := shutil.which(name, path=path):
+                return os.path.abspath(program)
+    raise UnavailableError("no slurmd, slurmctld or srun on PATH tells which release the plugin is for")
+
+
+def _prebuilt(name: str, program: str) -> Plugin:
+    try:
+        done = subprocess.run([program, "-V"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_S)
+        match = re.search(r" (\d+\.\d+)\.\d+", done.stdout.decode(errors="replace"))
+    except (OSError, subprocess.TimeoutExpired):
+        match = None
+    if not match:
+        raise UnavailableError(f"'{program} -V' does not tell which release the plugin is for")
+    if not (file := PREBUILT / match[1] / name).exists():
+        releases = ", ".join(sorted(os.listdir(PREBUILT)))
+        raise UnavailableError(f"this package has the plugin for Slurm {releases} and not for {match[1]}")
+    return Plugin(name, file.read_bytes(), program)
+
+
+def put(plugins: dict[str, Plugin]) -> None:
+    """Write each at its path, atomically, so that a step that has loaded the old one is not harmed."""
+    with contextlib.ExitStack() as stack:
+        files = {path: stack.enter_context(OutputFile(path)) for path in plugins}
+        for path, file in files.items():
+            if not file.in_place:  # whatever the umask: each user's srun and sstat load them too
+                os.fchmod(file.stream.fileno(), 0o644)
+            file.commit(plugins[path].content)
+    made = {
+        os.path.abspath(path): _Copy(plugin.name, plugin.program, hashlib.sha256(plugin.content).hexdigest())
+        for path, plugin in plugins.items()
+        if plugin.program and not files[path].in_place
+    }
+    if made and os.geteuid() == 0:
+        make_own_dir(system_state_dir())
+        with OutputFile(_list_path()) as listing:
+            listing.commit(json.dumps(_copies() | made, indent=1).encode())
+
+
+def _list_path() -> Path:
+    return Path(system_state_dir(), "plugin-copies.json")
+
+
+def _copies() -> dict[str, _Copy]:
+    """Those that are still as we wrote them. Any other file is the administrator's own."""
+    try:
+        listed = {path: _Copy(*copy) for path, copy in json.loads(_list_path().read_bytes()).items()}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+    return {path: copy for path, copy in listed.items() if _digest(path) == copy.sha256}
+
+
+def _digest(path: str) -> str | None:
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+def renew() -> list[str]:
+    """Bring the copies up to this package and to Slurm's present release. Returns what to tell the administrator."""
+    lines = []
+    for path, copy in _copies().items():
+        try:
+            plugin = _prebuilt(copy.name, copy.program)
+            if hashlib.sha256(plugin.content).hexdigest() != copy.sha256:
+                put({path: plugin})
+                lines.append(f"renewed {path}")
+        except JobacctError as error:
+            lines.append(
+                f"{path} stays as it was, since {error.cause}; check it with 'jobacct doctor --health'"
+            )
+    return lines
+
+
+if __name__ == "__main__":
+    for line in renew():
+        print(f"jobacct: {line}", file=sys.stderr)

@@ -1,0 +1,36 @@
+"""The .rpm, made by rpmbuild."""
+
+import time
+from pathlib import Path
+
+from guest.tools import output
+
+from packager import manual
+from packager.elf import GLIBC
+from packager.libraries import PYTHONS
+from packager.tree import DESCRIPTION, FILES, MAINTAINER, SUMMARY, filled, linked_copy, write
+from packager.version import Build
+from packager.wheel import LICENSE
+
+
+def make(common: Path, work: Path, build: Build) -> Path:
+    top = work / "rpm"
+    root = linked_copy(common, top / "files")
+    write(root / "usr/share/zsh/site-functions/_jobacct", manual.completion("zsh"))
+    spec = filled(
+        "jobacct.spec",
+        VERSION=build.version,
+        SUMMARY=SUMMARY,
+        DESCRIPTION=DESCRIPTION,
+        LICENSE=LICENSE,
+        MAINTAINER=MAINTAINER,
+        GLIBC=GLIBC,
+        PYTHONS=" or ".join(f"/usr/bin/python{version}" for version in reversed(PYTHONS)),
+        REMOVED=(FILES / "removed.sh").read_text().strip(),
+        DATE=time.strftime("%a %b %d %Y", time.gmtime(build.time_s)),
+    )
+    write(top / "jobacct.spec", spec)
+    places = {"_topdir": top, "_rpmdir": top / "out", "_dbpath": top / "database", "_tmppath": top}
+    output("rpmbuild", "-bb", *(f"--define={name} {path}" for name, path in places.items()), top / "jobacct.spec")
+    (made,) = top.glob("out/*/*.rpm")
+    return made
