@@ -283,6 +283,7 @@ def _parsed(text: str) -> "StepRecord":
 def _opening(plan: Plan, step_id: str) -> Iterator[Pair]:
     settings = plan.settings
     yield from {"job": plan.job, "step": step_id, "node": plan.node, "instance": plan.instance or None}.items()
+    yield "takes_over", 1
     room = _LONGEST_COMMAND
     for word in plan.command:
         if (room := room - len(os.fsencode(word)) - 5) < 0:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections import Counter, defaultdict
@@ -25,6 +26,11 @@ SUBORDINATE_UIDS = "/etc/subuid"
 
 class OverLimitError(UnavailableError):
     pass
+
+
+def samples_a_second(period_s: float) -> int:
+    """A step that is sampled less often than each second is not counted."""
+    return math.ceil(1 / period_s) if 0 < period_s <= 1 else 0
 
 
 def _owner_of(uid: int) -> int:

@@ -81,7 +81,7 @@ def plan_of(claims: Claims, peer_uid: int, site: Settings) -> Plan:
     identity += [(key, claims.number(key, below=2**53) or None) for key in _REQUESTED if key in texts]
     identity += [("cluster", claims.word("cluster")), ("unverified", bool(peer_uid))]
     instance = check_id(texts["instance"], "instance") if "instance" in texts else None
-    return Plan(
+    plan = Plan(
         _settings_of(claims, site),
         check_id(texts["job"], "job") if "job" in texts else new_job_id(),
         check_id(texts.get("step", "0"), "step"),
@@ -89,12 +89,14 @@ def plan_of(claims: Claims, peer_uid: int, site: Settings) -> Plan:
         claims.each("arg"),
         claims.word("node"),
         instance="-".join(filter(None, (f"u{peer_uid}", instance))),  # so no id of one user's can be in another's way
-        contained=False,
-        served=True,
-        ring_bytes=_RING_BYTES,
         identity=identity,
         gpus=parse_gpus(texts.get("gpus")),
     )
+    return as_served(plan)
+
+
+def as_served(plan: Plan) -> Plan:
+    return plan._replace(contained=False, served=True, ring_bytes=_RING_BYTES)
 
 
 def _settings_of(claims: Claims, site: Settings) -> Settings:

@@ -2,15 +2,16 @@
 
 import contextlib
 import json
-import math
 import os
 import select
 import signal
 import socket
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from jobacct.collector.config import Settings
+from jobacct.collector.config.load import to_written
 from jobacct.collector.core.errors import InputError, JobacctError, UnavailableError
 from jobacct.collector.core.packets import LARGEST, VERSION, Pair, unpack_fields
 from jobacct.collector.core.record import Exit, StepRecord
@@ -19,12 +20,12 @@ from jobacct.collector.host import procfs
 from jobacct.collector.host.sockets import Peer
 from jobacct.collector.reports.summary import summary
 from jobacct.collector.service import replies
-from jobacct.collector.service.allowance import Allowance, OverLimitError, Resource
+from jobacct.collector.service.allowance import Allowance, OverLimitError, Resource, samples_a_second
 from jobacct.collector.service.claims import Claims, NotAllowedError, bounded, check_alive, pid_of, plan_of
 from jobacct.collector.service.messages import VersionError
 from jobacct.collector.service.news import NewsWriter
+from jobacct.collector.service.unattended import admit, see_out
 from jobacct.collector.step.outcome import ENDING_SIGNALS
-from jobacct.collector.step.recovery import recover_orphans
 from jobacct.collector.step.registration import AlreadyRunningError
 from jobacct.collector.step.running import RunningStep
 from jobacct.collector.step.tasks import FoundTask
@@ -78,26 +79,8 @@ class Session:
                         pass
             finally:
                 if self.step:
-                    self._see_out(self.step)
-
-    def _see_out(self, step: RunningStep) -> None:
-        try:
-            if not self._is_over:
-                if self._has_suspended:
-                    with contextlib.suppress(JobacctError):
-                        step.steer("resume", self._peer.uid)
-                self._await_tasks()
-                step.wind_down()
-                step.finish()
-        finally:
-            step.detach()  # which does nothing to one that is finished
-        for warning in step.hand_over() if step.outcome else recover_orphans(kill_leftovers=False):
-            self._hosting.warn(warning)
-
-    def _await_tasks(self) -> None:
-        for pidfd in self._pidfds:
-            (exit := select.poll()).register(pidfd, select.POLLIN)
-            exit.poll()
+                    pidfds = None if self._is_over else self._pidfds
+                    see_out(self.step, pidfds, self._peer.uid if self._has_suspended else None, self._hosting.warn)
 
     def _answer(self) -> bool:
         self._connection.settimeout(None if self.step else _SILENCE_S)
@@ -155,6 +138,7 @@ class Session:
                 was = "SUSPENDED" if step.suspended else "RUNNING"
                 step.steer(event, self._peer.uid)
                 self._has_suspended = event == "suspend" and (self._has_suspended or was == "RUNNING")
+                step.write_down(launcher_suspended=self._has_suspended)
                 return [("was", was)]
             case "finish":
                 return self._finish(step, claims)
@@ -172,14 +156,17 @@ class Session:
         if self._peer.uid and hosting.owner_of(plan.job) not in (None, plan.uid):
             raise NotAllowedError(f"job {plan.job} is another user's", "give your own job's id, or none")
         period_s = plan.settings.freq.task
-        self._take("samples a second", math.ceil(1 / period_s) if 0 < period_s <= 1 else 0)
+        self._take("samples a second", samples_a_second(period_s))
         if claims.is_set("news"):
             self._news = NewsWriter(hosting.allowance, self._peer.uid)
             self._held.callback(self._news.hang_up)
             plan = plan._replace(observers=[self._news])
         with hosting.opening:
             step = RunningStep(plan)
-        step.admit = self._admit
+        step.admit = partial(admit, hosting.allowance, self._peer.uid)
+        if not claims.is_set("takes_over"):
+            known = {"opener": self._peer.uid, "period_s": period_s, "gpus": plan.gpus}
+            step.write_down(session=known, settings=to_written(plan.settings))
         if claims.is_set("filesystems") and not plan.settings.filesystems:  # no user may slow the neighbours' reads
             step.note("bytes by file system are unknown: the node's administrator has not set filesystems = true")
         if claims.texts.get("tracker", step.tracker) != step.tracker:
@@ -189,12 +176,6 @@ class Session:
         self._given = [self._news.their_end.fileno()] if self._news else []
         step.set_interval(period_s)
         return [("job", plan.job), ("step", step.id), ("node", step.node), ("tracker", step.tracker)]
-
-    def _admit(self, request: str, uid: int) -> None:
-        """With no freezer, SIGCONT would let a suspended step run on while its clock stands."""
-        if request == "suspend" and uid not in (0, self._peer.uid):
-            raise NotAllowedError("root started it and it has no cgroup to freeze, so only root can suspend it")
-        self._hosting.allowance.admit(uid, may_refuse=request != "cancel")
 
     def _add(self, step: RunningStep, claims: Claims, fds: list[int]) -> list[Pair]:
         ranks = [bounded("task", text, _RANKS) for text in claims.each("task")]
@@ -218,6 +199,7 @@ class Session:
             step.add_held(list(coming.values()), lambda: check_alive(*coming))
         except BaseException:
             self._is_over = True  # a pid may have passed to somebody else's process
+            step.write_down(session=None)
             raise
         self._pids |= {task.rank: task.pid for task in coming.values()}
         self._pidfds += coming

@@ -14,6 +14,9 @@ from jobacct.collector.host.sockets import listen_at, peer_of
 from jobacct.collector.host.worker import Worker
 from jobacct.collector.service import replies
 from jobacct.collector.service.session import Hosting, Session
+from jobacct.collector.service.unattended import left_steps, take_up
+from jobacct.collector.step.orphan import Orphan
+from jobacct.collector.step.running import RunningStep
 
 _BACKLOG = 1024
 _PAUSE_S = 0.001
@@ -24,13 +27,28 @@ class Sessions:
         self.hosting = hosting  # of the sessions that open from now on
         self._closer = Closer()
         self._open: set[Session] = set()
+        self._taken_up: set[RunningStep] = set()
         self._listener: socket.socket | None = None
 
     def start(self) -> None:
         """On the main thread."""
         signal.signal(signal.SIGURG, lambda *_: None)
+        for left in left_steps():
+            threading.Thread(target=self._take_up, args=[left], name="jobacct-session", daemon=True).start()
         self._listener = listen_at(service_socket(), socket.SOCK_SEQPACKET, 0o666, _BACKLOG)
         threading.Thread(target=self._accept, args=[self._listener], name="jobacct-sessions", daemon=True).start()
+
+    def _take_up(self, orphan: Orphan) -> None:
+        hosting = self.hosting
+        try:
+            with contextlib.ExitStack() as held:
+                with hosting.opening:
+                    step, finish = take_up(orphan, hosting.settings, hosting.sender, hosting.allowance, held)
+                self._taken_up.add(step)
+                held.callback(self._taken_up.discard, step)
+                finish(hosting.warn)
+        except Exception as error:
+            hosting.faulted(error)
 
     def _accept(self, listener: socket.socket) -> None:
         while self._listener:
@@ -75,12 +93,12 @@ class Sessions:
             self.hosting.allowance.give_back(uid, "steps")
 
     def leave(self, deadline: float) -> None:
-        """Before the service exits: a fresh checkpoint of each step, from which its launcher can go on."""
+        """Before the service exits: a fresh checkpoint of each step, from which the next can go on."""
         self._listener = None
         with contextlib.suppress(OSError):
             os.unlink(service_socket())
         worker = Worker("leaving", self.hosting.faulted)
-        for step in (session.step for session in self._open.copy()):
+        for step in (*(session.step for session in self._open.copy()), *self._taken_up.copy()):
             if step and step.latest:
                 worker.submit(step.detach)
         worker.wait(max(deadline - time.monotonic(), 0))

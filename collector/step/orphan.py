@@ -69,7 +69,7 @@ class Orphan:
 
     def is_running(self) -> bool:
         """As for any step, it is over when its tasks are, whatever they left behind."""
-        if self.facts.get("served"):  # nobody but its launcher can go on with it
+        if self.facts.get("served") and not self.facts.get("session"):  # nobody but its launcher can go on with it
             return False
         if "borrowed" in self.facts or self.lock.torn or self.facts.get("pid_ns") != procfs.pid_namespace():
             return bool(self._cgroup and self._cgroup.populated())  # we cannot tell its tasks from the rest

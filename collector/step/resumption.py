@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jobacct.collector.config.load import from_written
 from jobacct.collector.core.ending import standing, start_of
@@ -73,13 +73,15 @@ def orphan_in(cgroup: str, job: str, step: str | None) -> Orphan | None:
     return None
 
 
-def resume(orphan: Orphan, observers: Sequence[Observer]) -> RunningStep:
-    """With its settings, clock, tasks and figures. The orphan is used up."""
+def resume(orphan: Orphan, observers: Sequence[Observer], adapt: Callable[[Plan], Plan] | None = None) -> RunningStep:
+    """With its settings, clock, tasks and figures. The orphan is used up. `adapt` adds what its file does not hold."""
     facts = orphan.facts
     with contextlib.closing(orphan):
-        plan = Plan(from_written(facts["settings"]), facts["job"], facts["step"], facts["uid"], facts["command"])
-        plan = plan._replace(node=facts["node"], identity=facts["identity"], borrowed=facts.get("borrowed"))
         earlier, tasks = orphan.checkpoint(), []
+        command = facts.get("command", earlier.command)
+        plan = Plan(from_written(facts["settings"]), facts["job"], facts["step"], facts["uid"], command)
+        plan = plan._replace(node=facts["node"], identity=facts["identity"], borrowed=facts.get("borrowed"))
+        plan = adapt(plan) if adapt else plan
         known = {usage.pid: usage for usage in earlier.tasks}
         for (rank, node_id, pid, exit, _), folder in orphan.places():
             assert pid

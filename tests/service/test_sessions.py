@@ -8,14 +8,16 @@ import signal
 import socket
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
+from jobacct.collector.core.ending import end_of
 from jobacct.collector.core.packets import pack_fields
 from jobacct.collector.host import procfs
 from jobacct.collector.service import allowance
-from tests.support.service import MockStep, ended_job, jobs_in
+from tests.support.service import MockStep, checkpoint, ended_job, jobs_in
 from tests.support.steps import near, started, wait_until
 from tests.support.unprivileged import AS_NOBODY, NOBODY, for_nobody
 from tests.support.ways import Client, way_named
@@ -64,6 +66,36 @@ def test_the_example_in_c(served):
     assert (record.name, record.uid, record.unverified, len(record.tasks)) == ("example", NOBODY.pw_uid, True, 2)
     status, reply = launch(1, 50, served.workload, "hog", 300)
     assert (status, reply["state"], reply["exit.signal"]) == (1, "OUT_OF_MEMORY", "9")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_steps_outlive_restarts_of_the_service_with_their_limits_and_records(number):
+    with way_named("served") as way, contextlib.ExitStack() as stack:
+        script = '"$0" spike 60; echo; read go; exec "$0" "$@"'
+        clients, tasks = [], []
+        for words in ("spike", "20"), ("hog", "300"):
+            clients.append(client := stack.enter_context(opened(way, name="n", arg="word", freq_ms=100)))
+            tasks.append(task := stack.enter_context(held("sh", "-c", script, way.workload, *words)))
+            assert client.add(task.pid, task=3)["status"] == "ok"
+            assert client.ask("limit", mem_bytes=100 * MIB)["status"] == "ok"
+            release(task)
+            task.stdout.readline()
+            checkpoint(way.daemon, client.job, lambda record: (record.memory.peak_bytes or 0) > 50 * MIB)
+        assert clients[0].ask("suspend")["status"] == "ok"
+        for _ in range(2):
+            way.daemon.stop(number)
+            began = time.time()
+            way.daemon.start()
+            for client in clients:
+                checkpoint(way.daemon, client.job, lambda record, now=began: end_of(record) > now)
+        for task in tasks:
+            release(task)
+        assert [task.wait(60) for task in tasks] == [0, -signal.SIGKILL]
+        fine, greedy = (ended_job(way.folder, client.job).total for client in clients)
+        wait_until(lambda: not os.listdir(way.folder / "run/live"), "the lock files to go")
+    assert (fine.state, greedy.state, fine.quality.complete) == ("COMPLETED", "OUT_OF_MEMORY", False)
+    assert (fine.name, fine.command, fine.uid, fine.unverified) == ("n", ["word"], NOBODY.pw_uid, True)
+    assert ([task.task_id for task in fine.tasks], near(fine.memory.peak_bytes, 60 * MIB, 0.05)) == ([3], True)
 
 
 def test_a_step_is_read_limited_and_steered(served):
