@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jobacct.collector.core.identity import JOB_KEYS, ONE_NODE_STEPS, SLURMS_OWN_STEPS, agreed
-from jobacct.collector.core.record import Exit, ListedStep, Request, StepRecord
+from jobacct.collector.core.record import LIVE_STATES, Exit, ListedStep, Request, StepRecord
 from jobacct.collector.core.text import clipped
 
+_MAY_GO_ON = "Slurm has not yet said that the job is over, so its state and figures are those of its steps so far"
 _MOST_NOTES = 20
 _LONGEST_LIST = 200
 
@@ -82,6 +83,8 @@ def job_record(
     if gaps:
         record = _lacking(record, gaps)
     if not allocation:
+        if not any(part.step in SLURMS_OWN_STEPS for part in parts) and record.state not in LIVE_STATES:
+            record.quality = replace(record.quality, notes=[*record.quality.notes, _MAY_GO_ON])
         return record
     record.allocation, record.request = allocation.allocation, _either(allocation.request, record.request)
     record.node, record.state, record.reason = allocation.node, allocation.state, allocation.reason or record.reason

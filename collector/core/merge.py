@@ -30,6 +30,7 @@ from jobacct.collector.core.record import (
 )
 from jobacct.collector.core.spans import Change, events, hull, new_shares, span_of
 
+_SUMS = "these are upper bounds, sums of peaks that need not have coincided"
 T = TypeVar("T")
 
 _STATES: tuple[State, ...] = (  # the worst first
@@ -177,9 +178,7 @@ def _merge_levels(merged: StepRecord, parts: list[StepRecord]) -> None:
     peaks = (key for key in _merged_by("peak") if key not in PEAK_KEYS)
     summed += (key for key in peaks if (bound := _getter(key)(merged)) and bound > max(_values(parts, key)))
     if summed:
-        merged.quality.notes.append(
-            f"these are upper bounds, sums of peaks that need not have coincided: {', '.join(summed)}"
-        )
+        merged.quality.notes.append(f"{_SUMS}: {', '.join(summed)}")
     for key in summed:
         _demote(merged, key)
 
@@ -245,10 +244,14 @@ def _merge_gpus(merged: StepRecord, parts: list[StepRecord]) -> None:
     if not (metered := [part for part in parts if part.gpus is not None]):
         return
     uses = ((replace(gpu, node=gpu.node or part.node or None), part) for part in metered for gpu in part.gpus or ())
-    merged.gpus = [_gpu(same) for same in _groups(uses, lambda use: (use[0].node, use[0].uuid))]
-    merged.gpus.sort(key=lambda gpu: (gpu.node or "", gpu.index or 0, gpu.instance or 0, gpu.uuid))
+    devices = _groups(uses, lambda use: (use[0].node, use[0].uuid))
+    whole = [_gpu(same) for same in devices]
+    merged.gpus = sorted(whole, key=lambda gpu: (gpu.node or "", gpu.index or 0, gpu.instance or 0, gpu.uuid))
     sources = _shared_sources([part for part in metered if part.gpus] or metered)
     merged.quality.sources |= {key: source for key, source in sources.items() if key.startswith("gpus.")}
+    largest = [max(gpu.memory_peak_bytes or 0 for gpu, _ in same) for same in devices]
+    if any((gpu.memory_peak_bytes or 0) > most for gpu, most in zip(whole, largest, strict=True)):
+        merged.quality.notes.append(f"{_SUMS}: gpus.memory_peak_bytes")
 
 
 def _gpu(uses: list[tuple[Gpu, StepRecord]]) -> Gpu:

@@ -37,7 +37,10 @@ def each_once(stored: Iterable[Stored]) -> list[Stored]:
         around = (outer.get((part.place.uid, keeper, part.record.job), ()) for keeper in (0, part.author))
         return any(runs_inside(part.record, records) for records in around)
 
-    return [part for part in unique.values() if part.record.allocation or not is_counted(part)]
+    def is_copy(part: Stored) -> bool:  # a spool without ACLs makes root's record the user's, and both may be imported
+        return bool(part.author) and (part.place.uid, 0, part.name) in unique
+
+    return [part for part in unique.values() if not is_copy(part) and (part.record.allocation or not is_counted(part))]
 
 
 def group_jobs(stored: Iterable[Stored]) -> list[Job]:

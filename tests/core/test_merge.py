@@ -194,4 +194,6 @@ def test_a_gpu_is_listed_once_with_what_its_steps_held_together():
     merged = merge_records([*steps, part("no-gpu-here")])
     assert merged.gpus == [Gpu("GPU-1", node="a", allocated=True, busy_s=6, memory_peak_bytes=301, joules=300)]
     assert merged.quality.sources == {"gpus.busy_s": "sampled"}
+    assert [note for note in merged.quality.notes if "upper bounds" in note][-1].endswith(": gpus.memory_peak_bytes")
+    assert not any("gpus" in note for note in merge_records(steps[1:]).quality.notes)
     assert merge_records([part("a"), part("b")]).gpus is None

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,7 @@ from jobacct.collector.config import Settings
 from jobacct.collector.core.record import Exit, Limits, Request
 from jobacct.collector.history import journal, sender, spool_delivery
 from jobacct.collector.history.database import Selection
+from jobacct.collector.history.grouping import each_once
 from jobacct.collector.history.journal import Policy
 from jobacct.collector.history.reader import History
 from jobacct.collector.history.writer import store_final
@@ -105,6 +107,20 @@ def test_the_plugin_s_count_of_nodes_tells_of_a_missing_one_too():
     keep(slurm_step("1", "0", node_id=1, request=Request(cpus=3, nodes=2)))
     assert acct("JobID,AllocCPUS,Complete") == ["1||yes", "1.0|4|yes"]
     assert acct("NodeList,NNodes,AllocCPUS", "--per-node")[1:] == ["n1|1|1", "n2|1|3"]
+
+
+def test_a_job_of_which_only_steps_are_known_says_that_it_may_go_on():
+    keep(slurm_step("1", "0", start=T), slurm_step("2", "0", start=T), slurm_step("2", "batch", start=T))
+    keep(slurm_step("3", "0", start=T), allocation("3", start=T, node="n1"))
+    notes = {job.id: job.total.quality.notes for job in History().jobs(Selection())}
+    assert [job for job in sorted(notes) if any("its steps so far" in note for note in notes[job])] == ["1"]
+
+
+def test_a_user_s_copy_of_root_s_record_is_not_another_job():
+    keep(replace(slurm_step("1"), uid=1000))
+    ((roots,),) = (job.parts for job in History().jobs(Selection()))
+    copy = roots._replace(record=replace(roots.record, unverified=True))
+    assert (each_once([copy, roots]), each_once([copy])) == ([roots], [copy])
 
 
 @pytest.mark.parametrize("told_by", ["nothing", "the records", "sacct"])
