@@ -4,7 +4,7 @@ import argparse
 import json
 
 from jobacct.collector.config import add_options, load_settings, values
-from jobacct.collector.config.load import changed
+from jobacct.collector.config.load import changed, file_named
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.text import printable
 
@@ -52,6 +52,7 @@ def main(args: argparse.Namespace) -> int:
         patience_s = values.seconds(0.05, 3600)(args.timeout)
     except InputError as error:
         raise InputError(f"--timeout: {error}") from None
+    from jobacct.collector.service.health.node import check_file
     from jobacct.collector.service.health.survey import survey
     from jobacct.collector.service.health.verdict import Verdict
 
@@ -60,6 +61,7 @@ def main(args: argparse.Namespace) -> int:
         from jobacct.collector.launch.doctor import check_host
 
         findings += (Verdict(c.topic, "ok" if c.ok else "absent", c.detail, c.fix) for c in check_host(settings))
+    findings += check_file(file_named(vars(args)), settings)
     findings += survey(settings, service_required=args.health, ask_hub=not args.no_hub, patience_s=patience_s)
     if args.json:
         print(json.dumps([finding.to_dict() for finding in findings], indent=2))

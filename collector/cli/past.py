@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from jobacct.collector.cli.stderr import warn
 from jobacct.collector.config import Settings
-from jobacct.collector.config.load import changed, load_settings
+from jobacct.collector.config.load import SYSTEM_FILE, changed, is_kept_from_us, load_settings
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.text import printable
 from jobacct.collector.core.units import parse_job_step
@@ -69,6 +69,8 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 def source_settings(args: argparse.Namespace) -> Settings:
     """The settings, under the flags of `add_source_arguments`."""
     settings = load_settings({"spool": args.spool, "hub": args.hub, "config": args.config})
+    if is_kept_from_us(vars(args)) and not (settings.hub or settings.spool or args.no_hub):
+        warn(f"you may not read {SYSTEM_FILE}, so jobs on other nodes are left out; give --hub, --spool or --no-hub")
     return changed(settings, {"hub": None}) if args.no_hub else settings
 
 

@@ -44,7 +44,7 @@ def load_settings(flags: Mapping[str, object]) -> Settings:
     `flags["config"]` names the TOML file. Raises InputError, naming the flag, or the file and the key.
     """
     entries = [Assignment(key, flags[key], flag_name(key)) for key in OPTIONS if flags.get(key) is not None]
-    if (path := _file_to_read(flags)) is not None:
+    if (path := file_named(flags)) is not None and not is_kept_from_us(flags):
         from jobacct.collector.config.toml_file import read_toml
 
         entries = read_toml(path) + entries
@@ -84,14 +84,16 @@ def from_written(written: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _file_to_read(flags: Mapping[str, object]) -> str | None:
+def file_named(flags: Mapping[str, object]) -> str | None:
     if flags.get("config") is not None:
         return str(flags["config"])
-    if named := os.environ.get("JOBACCT_CONFIG"):
-        return named
-    # A site may keep its file from users, for the password in it.
-    closed = os.path.exists(SYSTEM_FILE) and not os.access(SYSTEM_FILE, os.R_OK, effective_ids=True)
-    return SYSTEM_FILE if os.path.lexists(SYSTEM_FILE) and not closed else None
+    return os.environ.get("JOBACCT_CONFIG") or (SYSTEM_FILE if os.path.lexists(SYSTEM_FILE) else None)
+
+
+def is_kept_from_us(flags: Mapping[str, object]) -> bool:
+    """A site may keep its file from users, for the password in it. Their commands then do without it."""
+    is_the_sites = flags.get("config") is None and not os.environ.get("JOBACCT_CONFIG")
+    return is_the_sites and os.path.exists(SYSTEM_FILE) and not os.access(SYSTEM_FILE, os.R_OK, effective_ids=True)
 
 
 def _parse(entries: list[Assignment], settings: Settings) -> Settings:

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from jobacct.collector.config import load
 from jobacct.collector.service import replies
 from jobacct.collector.service.health import delivery, node, slurm
 from jobacct.collector.service.plugins.build import ENERGY, GATHER, SPANK
@@ -82,6 +83,17 @@ def test_what_may_hit_every_node_warns_and_drains_none(top, daemon, tmp_path, mo
     status, found = health("--no-hub", "--timeout=0.5")
     back.set()
     assert (status, found["spool"]) == (0, "warning: it does not answer within 0.5 s")
+
+
+def test_a_file_that_users_cannot_read_hides_the_spool_from_them_and_both_sides_are_told(tmp_path, monkeypatch):
+    (config := Path(os.environ["JOBACCT_CONFIG"])).write_text(f'spool = "{tmp_path}"')
+    assert "configuration file" not in health()[1]
+    config.chmod(0o600)
+    assert health()[1]["configuration file"].startswith("warning: users cannot read")
+    monkeypatch.delenv("JOBACCT_CONFIG")
+    monkeypatch.setattr(load, "SYSTEM_FILE", str(config))
+    with mock.patch("os.access", return_value=False):
+        assert "jobs on other nodes are left out" in jobacct("acct").err
 
 
 def test_a_service_that_does_not_know_the_question_is_of_an_older_release(state_dir):

@@ -68,6 +68,12 @@ def _configuration(status: Status) -> Verdict:
     return Verdict("configuration", "ok", "the service has the settings that its file has")
 
 
+def check_file(path: str | None, settings: Settings) -> Iterator[Verdict]:
+    if path and {"hub", "spool"} & settings.origins.keys() and not os.stat(path).st_mode & 0o004:
+        cause = f"users cannot read {path}, so their commands do not find the hub or the spool folder"
+        yield Verdict("configuration file", "warning", cause, "move any password to a file of its own; run 'chmod a+r'")
+
+
 def check_disk() -> Iterator[Verdict]:
     """Nothing, until there is a history."""
     with contextlib.suppress(FileNotFoundError):
