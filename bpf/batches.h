@@ -51,8 +51,6 @@ POOLED_MAP(sightings, struct memcg_key, struct seen, MOST_MEMCG_CPUS)
 PER_CPU_VALUE(glances, struct glance)
 MAPPED_ARRAY(layouts, struct layout, 1)
 
-#define MEMORY_CONTROLLER ENUM(cgroup_subsys_id, memory_cgrp_id)
-
 INLINE uint64_t memcg_of(uint64_t task)
 {
 	return read_u64(READ64(task, task_struct, cgroups) + OFFSET(css_set, subsys) + 8 * MEMORY_CONTROLLER);
@@ -335,19 +333,12 @@ INLINE void task_migrates(uint64_t task)
 /* Look at all the CPUs of the cgroup whose folder the caller has open. Its watch, if given, gets the kernel's peaks. */
 INLINE void sweep(uint64_t fd, uint32_t handle)
 {
-	uint64_t table = READ64(READ64(bpf_get_current_task(), task_struct, files), files_struct, fdt);
-	uint64_t inode = READ64(read_u64(READ64(table, fdtable, fd) + 8 * fd), file, f_inode);
-	uint64_t cgroup = READ64(READ64(inode, inode, i_private), kernfs_node, priv);
-	uint64_t memcg = read_u64(cgroup + OFFSET(cgroup, subsys) + 8 * MEMORY_CONTROLLER);
-	struct watch *watch = handle ? watch_of(handle) : 0;
+	uint64_t memcg = memcg_at(fd);
 
 	if (!memcg)
 		return;
 	look(memcg, READ64(memcg, mem_cgroup, css.serial_nr), EVERY_CPU, 0);
-	if (watch) {
-		watch->charged_peak_pages = READ64(memcg, mem_cgroup, memory.watermark);
-		watch->swap_peak_pages = READ64(memcg, mem_cgroup, swap.watermark);
-	}
+	take_watermarks(memcg, handle);
 }
 
 /* Copy this CPU's counters of the caller's memcg, among which Python finds the three by how they move. */

@@ -11,6 +11,8 @@
 #define INLINE static inline __attribute__((always_inline))
 /* BCC cannot link one BPF function to another, so the verifier walks every call; shorter loops make that bearable. */
 #define FUNCTION INLINE
+#define BY_POINTER INLINE
+#define BY_ADDRESS(name) INLINE int name
 #define ADD_ANY ADD /* with no branch */
 #define CGROUP_DEPTH 32
 /* Copies a value onto itself, after which the verifier no longer keeps a path apart for each value that it may have. */
@@ -35,13 +37,24 @@
 #define HUGETLB_PAGES(mm) 0
 #endif
 
+/*
+ * A raw tracepoint's program that uses a map without preallocation raises a kernel warning, which panic_on_warn makes
+ * fatal. 96da3f7d489d "bpf: Remove tracing program restriction on map types" (6.1) ended that, in the series that brought
+ * this header.
+ */
+#if __has_include(<linux/bpf_mem_alloc.h>)
+#define HASH_FLAGS BPF_F_NO_PREALLOC
+#else
+#define HASH_FLAGS 0
+#endif
+
 /* BCC rewrites a map's methods only in the main file and outside macros, so tracker.bcc.c defines these functions. */
 #define ACCESSORS(name) \
 	INLINE void *lookup_##name(void *key); \
 	INLINE long insert_##name(void *key, void *value); \
 	INLINE long delete_##name(void *key);
 #define HASH_MAP(name, key_type, value_type, entries) \
-	BPF_F_TABLE("hash", key_type, value_type, name, entries, BPF_F_NO_PREALLOC); ACCESSORS(name)
+	BPF_F_TABLE("hash", key_type, value_type, name, entries, HASH_FLAGS); ACCESSORS(name)
 #define PER_CPU_VALUE(name, value_type) BPF_PERCPU_ARRAY(name, value_type, 1); ACCESSORS(name)
 #define MAPPED_ARRAY(name, value_type, entries) \
 	BPF_F_TABLE("array", uint32_t, value_type, name, entries, 1024 /* MMAPABLE */); ACCESSORS(name)

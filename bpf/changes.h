@@ -19,7 +19,7 @@ struct gathered {
 
 PER_CPU_VALUE(gatherings, struct gathered)
 
-FUNCTION int pass_on(struct gathered *gathered)
+BY_POINTER int pass_on(struct gathered *gathered)
 {
 	if (!gathered)
 		return 0;
@@ -31,14 +31,14 @@ FUNCTION int pass_on(struct gathered *gathered)
 }
 
 /* A watch with no memcg of its own gets the changes that its tasks make. */
-FUNCTION int find_makers(struct chain *chain, uint64_t task)
+BY_POINTER int find_makers(struct chain *chain, uint64_t task)
 {
 	extend_chain(chain, cgroup_of(task), WATCH_CHANGES | WATCH_OWN_MEMCG, WATCH_CHANGES);
 	inherit(chain, task, WATCH_FAMILY | WATCH_CHANGES);
 	return 0;
 }
 
-FUNCTION int find_payers(struct gathered *gathered)
+BY_POINTER int find_payers(struct gathered *gathered)
 {
 	if (!gathered)
 		return 0;

@@ -11,6 +11,12 @@ typedef long long int64_t;
 #define INLINE static inline __attribute__((always_inline))
 /* The verifier checks a global function once, not at every call in every turn of a loop. */
 #define FUNCTION __attribute__((noinline))
+#ifdef SCALAR_ARGUMENTS
+#include "scalar_calls.h"
+#else
+#define BY_POINTER FUNCTION
+#define BY_ADDRESS(name) FUNCTION int name
+#endif
 #define LOOP _Pragma("clang loop unroll(disable)")
 #define ADD_ANY(field, amount) ((amount) ? ADD(field, amount) : (void)0)
 #define WITH_ITERATOR /* BCC lacks it, and so does without families and traffic */
@@ -100,7 +106,7 @@ struct file { struct inode *f_inode; uint32_t f_mode; void *private_data; };
 struct inode { void *i_private; struct super_block *i_sb; uint16_t i_mode; };
 struct super_block { uint32_t s_dev; struct file_system_type *s_type; };
 struct socket { struct sock *sk; };
-struct sock { struct sock_common { uint16_t skc_family; } __sk_common; uint16_t sk_type, sk_protocol; uint8_t sk_kern_sock : 1; };
+struct sock { struct sock_common { uint16_t skc_family; } __sk_common; unsigned int __sk_flags_offset[0]; uint16_t sk_type, sk_protocol; uint8_t sk_kern_sock : 1; };
 struct aio_kiocb { struct kiocb { struct file *ki_filp; int ki_flags; } rw; struct kioctx *ki_ctx; };
 struct io_uring_task { struct task_struct *task; };
 struct io_kiocb { struct file *file; uint8_t opcode; struct io_cqe { int res; } cqe; struct task_struct *task; struct io_uring_task *tctx; };
@@ -122,6 +128,9 @@ enum cgroup_subsys_id { memory_cgrp_id = 1 };
 #define ENUM(type, name) __builtin_preserve_enum_value(*(enum type *)name, 1)
 #define STAT_ITEM(name) ENUM(node_stat_item, name)
 #define HUGETLB_PAGES(mm) (HAS_FIELD(mm_struct, hugetlb_usage) ? READ64(mm, mm_struct, hugetlb_usage) : 0)
+
+/* Bit fields until bf9765145b85 "sock: Make sk_protocol a 16-bit value" (5.6), and so in RHEL 8. */
+#define SOCK_NUMBER(address, field, plain) (HAS_FIELD(sock, __sk_flags_offset) ? READ_BITS(address, sock, field) : (plain))
 
 #define START_TIME_OFFSET \
 	(HAS_FIELD(task_struct, start_boottime) ? OFFSET(task_struct, start_boottime) : OFFSET(task_struct, real_start_time))

@@ -4,7 +4,7 @@
  * them to its children. They come last in a chain, so that no number of them can crowd out a cgroup's.
  */
 
-FUNCTION int append_family(struct chain *chain, uint32_t handle, uint32_t flags)
+BY_POINTER int append_family(struct chain *chain, uint32_t handle, uint32_t flags)
 {
 	if (chain && !chain_has(chain, handle))
 		append_watch(chain, handle, flags, flags);
@@ -12,7 +12,7 @@ FUNCTION int append_family(struct chain *chain, uint32_t handle, uint32_t flags)
 }
 
 /* Append those of the task's watches that have all these flags. */
-FUNCTION int inherit(struct chain *chain, uint64_t task, uint32_t flags)
+BY_POINTER int inherit(struct chain *chain, uint64_t task, uint32_t flags)
 {
 	struct watch *node = node_watch();
 	struct process *process = node && node->flags & WATCH_FAMILY ? process_of(task) : 0;
@@ -23,7 +23,7 @@ FUNCTION int inherit(struct chain *chain, uint64_t task, uint32_t flags)
 	return 0;
 }
 
-FUNCTION int found_family(struct chain *chain, uint64_t founder)
+BY_POINTER int found_family(struct chain *chain, uint64_t founder)
 {
 	struct watchers *watchers = founder ? LOOKUP(cgroups, &founder) : 0;
 

@@ -42,7 +42,7 @@ FUNCTION int sound_alarm(uint32_t handle)
 	return 0;
 }
 
-FUNCTION int change_pages(uint32_t handle, struct change *change)
+BY_ADDRESS(change_pages)(uint32_t handle, struct change *change)
 {
 	struct watch *watch = handle == PROOF ? node_watch() : watch_of(handle);
 	int64_t anon, shmem, lazy, rise, highest;
@@ -98,4 +98,27 @@ INLINE void find_owners(struct chain *chain, uint64_t memcg, uint32_t method)
 
 	if (!READ32(READ64(cgroup, cgroup, root), cgroup_root, hierarchy_id)) /* v1's ids are another series */
 		extend_chain(chain, cgroup, method | WATCH_OWN_MEMCG, method | WATCH_OWN_MEMCG);
+}
+
+#define MEMORY_CONTROLLER ENUM(cgroup_subsys_id, memory_cgrp_id)
+
+/* Of the cgroup whose folder the caller has open, or 0. */
+INLINE uint64_t memcg_at(uint64_t fd)
+{
+	uint64_t table = READ64(READ64(bpf_get_current_task(), task_struct, files), files_struct, fdt);
+	uint64_t inode = READ64(read_u64(READ64(table, fdtable, fd) + 8 * fd), file, f_inode);
+	uint64_t cgroup = READ64(READ64(inode, inode, i_private), kernfs_node, priv);
+
+	return read_u64(cgroup + OFFSET(cgroup, subsys) + 8 * MEMORY_CONTROLLER);
+}
+
+/* The kernel keeps these even where it has no memory.peak. */
+INLINE void take_watermarks(uint64_t memcg, uint32_t handle)
+{
+	struct watch *watch = memcg && handle ? watch_of(handle) : 0;
+
+	if (watch) {
+		watch->charged_peak_pages = READ64(memcg, mem_cgroup, memory.watermark);
+		watch->swap_peak_pages = READ64(memcg, mem_cgroup, swap.watermark);
+	}
 }

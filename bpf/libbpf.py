@@ -6,7 +6,7 @@ from typing import Any
 
 from jobacct.bpf import _ffi
 
-__all__ = ["BpfError", "check", "ffi", "library", "object_id"]
+__all__ = ["BpfError", "check", "describe", "ffi", "library", "object_id"]
 
 ffi: Any = _ffi.ffi
 
@@ -21,16 +21,34 @@ class BpfError(Exception):
 
 @functools.cache
 def library() -> Any:
+    cause = "libbpf is not installed"
     for name in ("libbpf.so.1", "libbpf.so.0"):
         try:
             lib = ffi.dlopen(name)
-            lib.bpf_map_create  # noqa: B018 - the newest function that we call
-        except (OSError, AttributeError):
+        except OSError:
+            continue
+        if missing := next((symbol for symbol in dir(lib) if not _has(lib, symbol)), None):
+            cause = f"{name} is too old, as it lacks {missing}"
             continue
         if not os.environ.get("JOBACCT_BPF_LOG"):  # libbpf writes to stderr, which is the job's
             lib.libbpf_set_print(ffi.NULL)
         return lib
-    raise BpfError("libbpf 0.7 or later is not installed", "install the package libbpf1 (libbpf on RHEL)")
+    raise BpfError(cause, "install libbpf 0.3 or later: the package libbpf1 or libbpf0 (libbpf on RHEL)")
+
+
+def _has(lib: Any, symbol: str) -> bool:
+    try:
+        getattr(lib, symbol)
+    except (AttributeError, ffi.error):
+        return False
+    return True
+
+
+def describe(error: int) -> str:
+    """An errno, or one of libbpf's own numbers, in words."""
+    text = ffi.new("char[128]")
+    library().libbpf_strerror(error, text, len(text))
+    return os.fsdecode(ffi.string(text))
 
 
 def check(result: int, action: str) -> int:

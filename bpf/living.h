@@ -37,7 +37,7 @@ FUNCTION int recognise_reader(uint32_t handle, uint64_t task)
 }
 
 /* Returns the handle if the watch wants rows. */
-FUNCTION int add_sighting(uint32_t handle, struct sighting *seen, struct thread *thread, uint64_t task, uint64_t pass)
+BY_POINTER int add_sighting(uint32_t handle, struct sighting *seen, struct thread *thread, uint64_t task, uint64_t pass)
 {
 	struct watch *watch = watch_of(handle);
 	struct living *living;
@@ -68,7 +68,7 @@ FUNCTION int add_sighting(uint32_t handle, struct sighting *seen, struct thread 
 }
 
 /* `seen` has the thread's figures. Returns the handle of the step that wants a row for it, or 0. */
-FUNCTION int count_thread(uint64_t task, struct sighting *seen, uint64_t pass)
+BY_POINTER int count_thread(uint64_t task, struct sighting *seen, uint64_t pass)
 {
 	struct thread *thread = POOLED_LOOKUP(threads, &task);
 	struct process *process;
@@ -123,7 +123,7 @@ INLINE void sight(struct task_struct *task, struct sighting *seen)
 }
 
 /* A row for each thread. Its counters are its own, plus those of the process's ended threads if it leads. */
-FUNCTION int fill_row(struct event *row, uint64_t task, uint32_t step)
+BY_POINTER int fill_row(struct event *row, uint64_t task, uint32_t step)
 {
 	uint64_t mm = READ64(task, task_struct, mm);
 
@@ -145,13 +145,33 @@ FUNCTION int fill_row(struct event *row, uint64_t task, uint32_t step)
 	return 0;
 }
 
+/* These three are not inlined: with the calls below, the stack has no room for what they hold at once. */
+static FUNCTION int is_adopted(uint64_t task)
+{
+	struct chain adopters = {};
+
+	extend_chain(&adopters, cgroup_of(task), WATCH_ADOPT, WATCH_ADOPT);
+	return adopters.length;
+}
+
+static FUNCTION uint32_t sight_and_count(struct task_struct *task, uint64_t pass)
+{
+	struct sighting seen;
+
+	sight(task, &seen);
+	return count_thread(number(task), &seen, pass);
+}
+
+static FUNCTION void write_row(void *seq, uint64_t task, uint32_t step)
+{
+	struct event row = {};
+
+	fill_row(&row, task, step);
+	bpf_seq_write(seq, &row, sizeof(row));
+}
+
 INLINE void visit_thread(struct task_struct *task, uint64_t pass, void *seq)
 {
-	union { /* one at a time: with the calls below, the stack has no room for all */
-		struct chain adopters;
-		struct sighting seen;
-		struct event row;
-	} room = {.row = {}};
 	struct watch *node = node_watch();
 	uint64_t address = number(task);
 	uint32_t step;
@@ -160,15 +180,9 @@ INLINE void visit_thread(struct task_struct *task, uint64_t pass, void *seq)
 	if (node && node->reader && is_reader(node->reader) && !(task->flags & TASK_IS_EXITING)) {
 		uint64_t founder = node->flags & WATCH_FAMILY ? founder_key_of(address, node->reader) : 0;
 
-		room.adopters.length = 0;
-		extend_chain(&room.adopters, cgroup_of(address), WATCH_ADOPT, WATCH_ADOPT);
-		if (room.adopters.length || founder)
+		if (is_adopted(address) || founder)
 			enrol(address, READ64(address, task_struct, real_parent), founder, 0);
 	}
-	sight(task, &room.seen);
-	step = count_thread(address, &room.seen, pass);
-	if (step) {
-		fill_row(&room.row, address, step);
-		bpf_seq_write(seq, &room.row, sizeof(room.row));
-	}
+	if ((step = sight_and_count(task, pass)))
+		write_row(seq, address, step);
 }

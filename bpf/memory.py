@@ -7,10 +7,12 @@ import resource
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jobacct.bpf import commands
 from jobacct.bpf.libbpf import ffi, library
 from jobacct.bpf.links import Links
 
 _TRIES = 8
+_MADV_FREE = 8  # a Python that was built against old headers lacks it
 # The known allocations, in pages. They differ enough that no counter which moves with two of them passes for one.
 _ANON, _LAZY, _SHMEM = 300, 150, 700
 _SLACK = 40  # the kernel's own batches, and what Python allocates meanwhile
@@ -52,18 +54,14 @@ class MemoryHooks:
 
     def sweep(self, cgroup_fd: int, handle: int = 0) -> None:
         """Bring a memcg's watches up to date with all its CPUs. The watch named also gets the kernel's own peaks."""
-        self._run("sweep", cgroup_fd, handle)
+        self._run("sweep" if "prog:sweep" in self._fds else "marks", cgroup_fd, handle)
 
     def tidy(self) -> None:
         self._run("tidy")
 
     def _run(self, name: str, *arguments: int) -> None:
-        if f"prog:{name}" not in self._fds:
-            return
-        context = ffi.new("uint64_t[2]", arguments)
-        options = ffi.new("struct bpf_test_run_opts *", {"ctx_in": context, "ctx_size_in": ffi.sizeof(context)})
-        options.sz = ffi.sizeof(options[0])
-        self._lib.bpf_prog_test_run_opts(self._fds[f"prog:{name}"], options)
+        if f"prog:{name}" in self._fds:
+            commands.run(self._fds[f"prog:{name}"], arguments)
 
     def _copy_counters(self) -> Any:
         layout = ffi.new("struct layout *")
@@ -76,7 +74,7 @@ class MemoryHooks:
         before = self._copy_counters()
         with _touched(_ANON, mmap.MAP_PRIVATE) as pages, _touched(_SHMEM, mmap.MAP_SHARED) as shared:
             shared.madvise(mmap.MADV_DONTNEED)  # or they would count as mapped too
-            pages.madvise(mmap.MADV_FREE, 0, _LAZY * mmap.PAGESIZE)
+            pages.madvise(_MADV_FREE, 0, _LAZY * mmap.PAGESIZE)
             layout = self._copy_counters()
         moved = [(8 * at, now - then) for at, (now, then) in enumerate(zip(layout.copy, before.copy, strict=True))]
         for name, amount, is_event in ("anon_at", _ANON, False), ("shmem_at", _SHMEM, False), ("lazy_at", _LAZY, True):

@@ -119,7 +119,7 @@ INLINE void find_watches(struct chain *chain, uint64_t cgroup, int at_fork)
 #endif
 
 /* Fill in the event as the watch's collector should see it. */
-FUNCTION int describe(struct event *event, struct process *process, uint64_t task, uint32_t handle)
+BY_POINTER int describe(struct event *event, struct process *process, uint64_t task, uint32_t handle)
 {
 	struct watch *watch = watch_of(handle);
 	uint64_t leader = leader_of(task);
@@ -152,7 +152,7 @@ FUNCTION int describe(struct event *event, struct process *process, uint64_t tas
 	return 0;
 }
 
-FUNCTION int announce(struct process *process, uint64_t task, uint32_t handle, int kind)
+BY_ADDRESS(announce)(struct process *process, uint64_t task, uint32_t handle, int kind)
 {
 	struct watch *watch = watch_of(handle);
 	struct event event = {.kind = kind};
@@ -193,7 +193,7 @@ FUNCTION int count_thread_start(uint32_t handle)
 	return 0;
 }
 
-FUNCTION int credit(uint32_t handle, struct counters *counters, int untracked)
+BY_ADDRESS(credit)(uint32_t handle, struct counters *counters, int untracked)
 {
 	struct watch *watch = watch_of(handle);
 
@@ -219,7 +219,7 @@ FUNCTION int leave(uint64_t task, uint32_t handle)
 }
 
 /* Make the process count towards exactly the watches in `chain`. One just created has them, but is not yet counted. */
-FUNCTION int move_process(struct process *process, uint64_t task, struct chain *chain, int created)
+BY_POINTER int move_process(struct process *process, uint64_t task, struct chain *chain, int created)
 {
 	uint32_t changed = 0;
 
@@ -241,7 +241,7 @@ FUNCTION int move_process(struct process *process, uint64_t task, struct chain *
 }
 
 /* The entry appears with its chain, so that the iterator, if it meets a task in mid-fork, finds nothing to change. */
-FUNCTION int add_process(uint64_t id, uint64_t task, uint64_t parent, struct chain *chain)
+BY_POINTER int add_process(uint64_t id, uint64_t task, uint64_t parent, struct chain *chain)
 {
 	struct process process = {};
 	uint64_t maxrss;
@@ -318,7 +318,7 @@ FUNCTION int raise_vm_peak(uint32_t handle, uint64_t pages)
 }
 
 /* Take the peaks of the task's address space, if it still has one. */
-FUNCTION int note_peaks(struct process *process, uint64_t task)
+BY_POINTER int note_peaks(struct process *process, uint64_t task)
 {
 	uint64_t mm = READ64(task, task_struct, mm), vm_pages = READ64(mm, mm_struct, total_vm), rss_pages;
 
@@ -337,7 +337,7 @@ FUNCTION int note_peaks(struct process *process, uint64_t task)
 	return 0;
 }
 
-FUNCTION int end_process(struct process *process, uint64_t task)
+BY_POINTER int end_process(struct process *process, uint64_t task)
 {
 	struct thread claim = {};
 	uint64_t maxrss = maxrss_of(task), id;

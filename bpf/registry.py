@@ -18,10 +18,11 @@ import weakref
 from collections.abc import Callable, Iterator
 
 from jobacct.bpf.closing import Loaded
-from jobacct.bpf.libbpf import BpfError, library, object_id
+from jobacct.bpf.libbpf import BpfError, check, library, object_id
 
 FOLDER = "/run/jobacct-bpf/v1"
 _MUTEX_PATIENCE_S = 20
+_OFD_GETLK, _OFD_SETLK = 36, 37  # a Python that was built against old headers lacks these, and memfd_create
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -41,7 +42,7 @@ os.register_at_fork(after_in_child=_here.clear)
 class Registry:
     def __init__(self, build_name: str | None) -> None:
         """With no name, a registry that nobody shares."""
-        self._fd = os.memfd_create("jobacct-registry") if build_name is None else _open(build_name)
+        self._fd = _open_private() if build_name is None else _open(build_name)
         self._here, self._slots, info = _InThisProcess(), set[int](), os.fstat(self._fd)
         if build_name is not None:
             self._here = _here.setdefault((info.st_dev, info.st_ino), self._here)
@@ -62,7 +63,7 @@ class Registry:
         if slot in self._here.slots:
             return False
         try:
-            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, slot, 1, 0))
+            fcntl.fcntl(self._fd, _OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, slot, 1, 0))
         except (BlockingIOError, PermissionError):
             return False
         self._slots.add(slot)
@@ -72,10 +73,10 @@ class Registry:
     def give_up(self, slot: int) -> None:
         self._slots.discard(slot)
         self._here.slots.discard(slot)
-        fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, slot, 1, 0))
+        fcntl.fcntl(self._fd, _OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, slot, 1, 0))
 
     def others_are_here(self) -> bool:
-        answer = fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+        answer = fcntl.fcntl(self._fd, _OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
         return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
     @contextlib.contextmanager
@@ -118,6 +119,10 @@ def open_by_id(name: str, number: int) -> int | None:
 def _boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id", "rb") as file:
         return file.read().decode().strip()
+
+
+def _open_private() -> int:
+    return check(library().memfd_create(b"jobacct-registry", 1), "make a file in memory")  # MFD_CLOEXEC
 
 
 def _open(build_name: str) -> int:

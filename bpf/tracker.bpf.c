@@ -13,8 +13,11 @@
 
 #include "level.h"
 
-#include "batches.h"
 #include "changes.h"
+
+#ifdef SCALAR_ARGUMENTS
+#include "scalar.h"
+#endif
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
@@ -91,6 +94,10 @@ SEC("tp_btf/mm_collapse_huge_page") int jobacct_collapse(uint64_t *context)
 	return 0;
 }
 
+/* The kernels that need scalar arguments lack the helpers of batches.h, and libbpf 0.3 could not even open it. */
+#ifndef SCALAR_ARGUMENTS
+#include "batches.h"
+
 SEC("fentry/page_counter_try_charge") int jobacct_charge(uint64_t *context)
 {
 	pages_are_charged(ARGUMENT(0));
@@ -149,21 +156,29 @@ SEC("tp_btf/sched_migrate_task") int jobacct_migrate(uint64_t *context)
 }
 
 /* These three are attached to nothing: Python runs them. */
-SEC("raw_tp") int jobacct_sweep(uint64_t *context)
+SEC("raw_tp/sweep") int jobacct_sweep(uint64_t *context)
 {
 	sweep(context[0], context[1]);
 	return 0;
 }
 
-SEC("raw_tp") int jobacct_copy(uint64_t *context)
+SEC("raw_tp/copy") int jobacct_copy(uint64_t *context)
 {
 	copy_counters();
 	return 0;
 }
 
-SEC("raw_tp") int jobacct_tidy(uint64_t *context)
+SEC("raw_tp/tidy") int jobacct_tidy(uint64_t *context)
 {
 	tidy();
+	return 0;
+}
+#endif
+
+/* In place of the sweep, where there are no batch points. It must use no hash map: see HASH_FLAGS in bcc_shim.h. */
+SEC("raw_tp/marks") int jobacct_marks(uint64_t *context)
+{
+	take_watermarks(memcg_at(context[0]), context[1]);
 	return 0;
 }
 

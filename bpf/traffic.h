@@ -11,7 +11,7 @@
 #define SOCKET_FILE 0140000
 #define PIPE_FILE 0010000
 #define FILE_IS_BACKING (1 << 29) /* FMODE_NOACCOUNT: what overlayfs or FUSE opened below the file that was asked for */
-#define AIO_IS_WRITE (1 << 18)    /* IOCB_WRITE */
+#define AIO_IS_WRITE (1 << 18 | 1 << 6) /* IOCB_WRITE, which is bit 6 in RHEL 8. Elsewhere that bit marks an atomic write */
 #define TAKES_NO_DATA 0x2002      /* MSG_PEEK and MSG_ERRQUEUE */
 #define MIXER 0x9e3779b97f4a7c15
 #define MARK_BITS 12
@@ -56,7 +56,7 @@ INLINE void locate(struct run *run, uint64_t file)
 	FRESH(run->device) = kind_of(file) == REGULAR_FILE ? READ32(super, super_block, s_dev) : 0;
 }
 
-FUNCTION int add_filesystem(uint32_t handle, struct run *run, uint64_t task)
+BY_POINTER int add_filesystem(uint32_t handle, struct run *run, uint64_t task)
 {
 	struct watch *watch = watch_of(handle);
 	struct filesystem_key key = {handle};
@@ -83,7 +83,7 @@ INLINE struct filesystem *filesystem_of(uint32_t handle, struct run *run, uint64
 	return LOOKUP(filesystems, &key);
 }
 
-FUNCTION int bill(uint32_t handle, struct run *run, uint64_t task, int direction, uint64_t bytes)
+BY_ADDRESS(bill)(uint32_t handle, struct run *run, uint64_t task, int direction, uint64_t bytes)
 {
 	struct watch *watch = watch_of(handle);
 	struct filesystem *entry;
@@ -99,7 +99,7 @@ FUNCTION int bill(uint32_t handle, struct run *run, uint64_t task, int direction
 }
 
 /* The run starts afresh before its bytes are billed, so that a pass of the iterator cannot count them twice. */
-FUNCTION int end_run(struct run *run, struct process *process, uint64_t task, int direction)
+BY_POINTER int end_run(struct run *run, struct process *process, uint64_t task, int direction)
 {
 	uint64_t chars = chars_of(task, direction & 1);
 	int64_t bytes;
@@ -126,7 +126,7 @@ FUNCTION int credit_sockets(uint32_t handle, uint64_t received, uint64_t sent)
 }
 
 /* Hand what a thread has gathered to its watches, as it exits or moves. */
-FUNCTION int settle(struct thread *thread, struct process *process, uint64_t task)
+BY_POINTER int settle(struct thread *thread, struct process *process, uint64_t task)
 {
 	uint64_t received, sent;
 
@@ -189,7 +189,7 @@ INLINE void file_is_used(struct file *file, int direction)
 	turn_to(number(file), task, direction);
 }
 
-FUNCTION int show_run(uint32_t handle, struct run *run, uint64_t task, int direction, uint64_t pass)
+BY_ADDRESS(show_run)(uint32_t handle, struct run *run, uint64_t task, int direction, uint64_t pass)
 {
 	int64_t bytes = chars_of(task, direction & 1);
 	struct filesystem *entry;
@@ -234,7 +234,7 @@ FUNCTION int credit_chars(uint32_t handle, int direction, uint64_t bytes)
 	return 0;
 }
 
-FUNCTION int add_chars(struct process *process, int direction, uint64_t bytes)
+BY_POINTER int add_chars(struct process *process, int direction, uint64_t bytes)
 {
 	if (!process)
 		return 0;
@@ -291,9 +291,9 @@ FUNCTION int count_socket(uint64_t sock, int direction, int bytes)
 INLINE void socket_is_used(struct sock *sock, int direction, int bytes, uint32_t flags)
 {
 	enum { INET = 2, INET6 = 10, RAW = 3 };
-	uint32_t family = sock->__sk_common.skc_family, protocol = sock->sk_protocol;
+	uint32_t family = sock->__sk_common.skc_family, protocol = SOCK_NUMBER(number(sock), sk_protocol, sock->sk_protocol);
 
-	if ((family != INET && family != INET6) || sock->sk_type == RAW || flags & TAKES_NO_DATA)
+	if ((family != INET && family != INET6) || SOCK_NUMBER(number(sock), sk_type, sock->sk_type) == RAW || flags & TAKES_NO_DATA)
 		return;
 	if (protocol == PROTOCOL_TCP || protocol == PROTOCOL_UDP || protocol == PROTOCOL_MPTCP)
 		count_socket(number(sock), direction, bytes);
@@ -311,7 +311,7 @@ INLINE void bytes_are_spliced(uint64_t from, uint64_t to, int64_t bytes)
 	if (kind_of(from) == SOCKET_FILE) {
 		uint64_t sock = READ64(READ64(from, file, private_data), socket, sk);
 
-		if ((uint16_t)READ32(sock, sock, sk_protocol) == PROTOCOL_TCP)
+		if (SOCK_NUMBER(sock, sk_protocol, (uint16_t)READ32(sock, sock, sk_protocol)) == PROTOCOL_TCP)
 			count_socket(sock, READING, bytes);
 	}
 }

@@ -40,7 +40,7 @@ INLINE struct watch *watch_of(uint32_t handle)
 	return watch;
 }
 
-FUNCTION int chain_has(struct chain *chain, uint32_t handle)
+BY_ADDRESS(chain_has)(struct chain *chain, uint32_t handle)
 {
 	if (!chain)
 		return 0;
@@ -48,6 +48,12 @@ FUNCTION int chain_has(struct chain *chain, uint32_t handle)
 		if (chain->handle[i] == handle)
 			return 1;
 	return 0;
+}
+
+INLINE void finds_no_room(struct watch *watch)
+{
+	ADD(watch->untracked, 1);
+	watch->crowded = 1;
 }
 
 INLINE void append_watch(struct chain *chain, uint32_t handle, uint32_t mask, uint32_t wanted)
@@ -61,12 +67,18 @@ INLINE void append_watch(struct chain *chain, uint32_t handle, uint32_t mask, ui
 		chain->length++;
 		FORGET(chain);
 	} else {
-		ADD(watch->untracked, 1);
-		watch->crowded = 1;
+		finds_no_room(watch);
 	}
 }
 
-FUNCTION int append_watchers(struct chain *chain, uint64_t cgroup, uint32_t mask, uint32_t wanted)
+/* A cgroup starts with its own css, so the css's parent is the parent cgroup. */
+INLINE uint64_t parent_cgroup_of(uint64_t cgroup)
+{
+	return READ64(cgroup, cgroup, self.parent);
+}
+
+#ifndef SCALAR_ARGUMENTS /* scalar.h has another extend_chain */
+BY_POINTER int append_watchers(struct chain *chain, uint64_t cgroup, uint32_t mask, uint32_t wanted)
 {
 	uint64_t id = cgroup_id_of(cgroup);
 	struct watchers *watchers = LOOKUP(cgroups, &id);
@@ -79,14 +91,8 @@ FUNCTION int append_watchers(struct chain *chain, uint64_t cgroup, uint32_t mask
 	return 0;
 }
 
-/* A cgroup starts with its own css, so the css's parent is the parent cgroup. */
-INLINE uint64_t parent_cgroup_of(uint64_t cgroup)
-{
-	return READ64(cgroup, cgroup, self.parent);
-}
-
 /* Sixteen levels from `*cgroup` up, leaving it at the next. Two short loops cost the verifier less than one long. */
-FUNCTION int climb(struct chain *chain, uint64_t *cgroup, uint32_t mask, uint32_t wanted)
+BY_POINTER int climb(struct chain *chain, uint64_t *cgroup, uint32_t mask, uint32_t wanted)
 {
 	if (!cgroup)
 		return 0;
@@ -104,9 +110,10 @@ INLINE void extend_chain(struct chain *chain, uint64_t cgroup, uint32_t mask, ui
 		if (!climb(chain, &cgroup, mask, wanted))
 			break;
 }
+#endif
 
 /* The handle of the task, of this step, that the chain runs through; or 0. */
-FUNCTION int task_in_step(struct chain *chain, uint32_t step)
+BY_ADDRESS(task_in_step)(struct chain *chain, uint32_t step)
 {
 	if (!chain)
 		return 0;

@@ -8,6 +8,7 @@ import signal
 import time
 from typing import Self
 
+from jobacct.cgroup import linux
 from jobacct.cgroup.group import Cgroup, CgroupError, read_file, write_file
 
 CONTROLLERS = ("cpu", "io", "memory", "pids")
@@ -74,7 +75,7 @@ class OwnCgroup(Cgroup):
                 handles: dict[int, int | None] = {}
                 for pid in pids[start : start + 256]:
                     try:
-                        handles[pid] = fd = os.pidfd_open(pid)
+                        handles[pid] = fd = linux.pidfd_open(pid)
                         stack.callback(os.close, fd)
                     except OSError as error:
                         if error.errno in (errno.ENOSYS, errno.EPERM):  # RHEL 8, or a seccomp filter
@@ -82,7 +83,7 @@ class OwnCgroup(Cgroup):
                 for pid in sorted(handles.keys() & self.pids()):
                     with contextlib.suppress(ProcessLookupError, PermissionError):
                         handle = handles[pid]
-                        os.kill(pid, number) if handle is None else signal.pidfd_send_signal(handle, number)
+                        os.kill(pid, number) if handle is None else linux.pidfd_send_signal(handle, number)
 
     def kill(self, patience_s: float = 30) -> list[int]:
         """Kill everything and wait. Returns the survivors, which are stuck in the kernel."""

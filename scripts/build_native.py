@@ -45,6 +45,7 @@ def build(package: Path) -> None:
     flags = ["-c", "-g", "-mcpu=v2", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables"]
     _compile([*for_bpf, *flags], "bpf/tracker.bpf.c", package / "bpf/tracker.bpf.o")
     _compile([*for_bpf, *flags, "-DDIRECT_READS"], "bpf/tracker.bpf.c", package / "bpf/direct.bpf.o")
+    _compile([*for_bpf, *flags, "-DSCALAR_ARGUMENTS"], "bpf/tracker.bpf.c", package / "bpf/scalar.bpf.o")
     _compile(for_host, "collector/host/start_task.c", package / "collector/host/start-task")
 
     # Out of line, because parsing the declarations at run time would add 55 ms to every launch.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import kernel
 from tests.support.guest import in_guest, require_guest, under_systemd
 from tests.support.hub import hub, munge_socket  # noqa: F401
 from tests.support.slurm_cluster import slurm  # noqa: F401
@@ -76,7 +77,7 @@ def pytest_collection_modifyitems(config, items):
             return bool(homes & (possible | {"host"}))
         if "full" in markers and not config.option.full:
             return False
-        if "avx2" in markers and path not in files:
+        if markers & {"avx2", "package"} and path not in files:
             return False
         return bool(homes & (possible if path in files else usual))
 
@@ -186,6 +187,18 @@ def state_dir():
     """This test's own JOBACCT_STATE_DIR."""
     with _isolated() as state:
         yield state
+
+
+WARNED = pytest.StashKey()
+
+
+@pytest.fixture(autouse=IN_GUEST)
+def _no_kernel_warning(pytestconfig):
+    """Under panic_on_warn, which some clusters set, a warning would bring the node down."""
+    yield
+    if kernel.has_warned() and WARNED not in pytestconfig.stash:
+        pytestconfig.stash[WARNED] = True
+        pytest.fail(f"the kernel warned:\n{kernel.log()[-6000:]}", pytrace=False)
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ import struct
 import time
 from collections.abc import Iterator
 
+from jobacct.cgroup import linux
 from jobacct.collector.energy.attribution import Attribution
 from jobacct.collector.host.folders import make_own_dir, runtime_dir
 
@@ -39,7 +40,7 @@ class SharedAttribution:
         self._id = int.from_bytes(os.urandom(7)) + 1
         self.key = str(self._id)
         try:
-            self._lock(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, self._id)
+            self._lock(linux.F_OFD_SETLK, fcntl.F_WRLCK, self._id)
         except OSError:
             os.close(self._file)
             raise
@@ -49,7 +50,7 @@ class SharedAttribution:
         return answer
 
     def is_alive(self, key: str) -> bool:
-        return key == self.key or self._lock(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, int(key)) != fcntl.F_UNLCK
+        return key == self.key or self._lock(linux.F_OFD_GETLK, fcntl.F_WRLCK, int(key)) != fcntl.F_UNLCK
 
     @contextlib.contextmanager
     def mutex(self) -> Iterator[None]:
@@ -58,7 +59,7 @@ class SharedAttribution:
         stamp = None
         while True:
             try:
-                self._lock(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, 0)
+                self._lock(linux.F_OFD_SETLK, fcntl.F_WRLCK, 0)
                 break
             except (BlockingIOError, PermissionError):
                 if stamp != (stamp := self.stamp()):
@@ -71,7 +72,7 @@ class SharedAttribution:
         try:
             yield
         finally:
-            self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0)
+            self._lock(linux.F_OFD_SETLK, fcntl.F_UNLCK, 0)
 
     def load(self) -> Attribution | None:
         try:
@@ -107,5 +108,5 @@ class SharedAttribution:
         os.pwrite(self._file, _LEASE.pack(self._id, until), 0)
 
     def close(self) -> None:
-        self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, self._id)  # a forked child may have the file open too
+        self._lock(linux.F_OFD_SETLK, fcntl.F_UNLCK, self._id)  # a forked child may have the file open too
         os.close(self._file)

@@ -2,8 +2,9 @@
 
 import functools
 import os
-import signal
 from typing import Literal, NamedTuple
+
+from jobacct.cgroup import linux
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _IS_EXITING, _FORKED_NO_EXEC = 0x4, 0x40  # PF_EXITING, PF_FORKNOEXEC
@@ -135,13 +136,13 @@ def living_thread(stat: Stat) -> int:
 def send_signal(pid: int, start_ticks: int | None, number: int) -> bool:
     """To that very process, never to a newcomer with its pid. False if it has gone, or is not ours to signal."""
     try:
-        handle = os.pidfd_open(pid)
+        handle = linux.pidfd_open(pid)
     except OSError:  # gone; or RHEL 8 or a seccomp filter, where a race of microseconds remains
         handle = None
     try:
         if not is_running(pid, start_ticks):
             return False
-        os.kill(pid, number) if handle is None else signal.pidfd_send_signal(handle, number)
+        os.kill(pid, number) if handle is None else linux.pidfd_send_signal(handle, number)
     except (ProcessLookupError, PermissionError):
         return False
     finally:

@@ -15,6 +15,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from jobacct.cgroup import linux
 from jobacct.collector.core.errors import UnavailableError
 
 MOST_CONNECTIONS = 1000  # each has a buffer of 256 KiB
@@ -29,7 +30,7 @@ def _new_identity() -> tuple[ssl.SSLContext, bytes]:
     certificate, pem = builder.sign(key, hashes.SHA256()), serialization.Encoding.PEM
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version, context.num_tickets = ssl.TLSVersion.TLSv1_3, 0
-    with open(os.memfd_create("key"), "wb", buffering=0) as file:
+    with open(linux.memfd_create("key"), "wb", buffering=0) as file:
         file.write(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
         file.write(certificate.public_bytes(pem))
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")

@@ -90,6 +90,9 @@ def _cgroup(cgroups: StepCgroups) -> Iterator[Check]:
 def _trackers(cgroup: Cgroup | None, settings: Settings) -> Iterator[Check]:
     figures: Figures | None = None
     for name in TRACKERS:
+        if name == "bcc" and settings.tracker != name and (figures is not None or settings.tracker != "auto"):
+            yield Check("tracker bcc", True, "not needed, and so not tried; --tracker bcc tries it")
+            continue
         step = Scope(cgroup)
         try:
             tracker = open_named(name, Setup(step, ProcessTable(step, lambda batch: None), settings, 1 << 16))

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
+from jobacct.cgroup import linux
 from jobacct.collector.core.errors import CommandError, JobacctError, UnavailableError
 from jobacct.collector.host import procfs, starter
 from jobacct.collector.host.starter import Held
@@ -159,7 +160,7 @@ class Launcher:
         try:
             for pid in self._running:
                 with contextlib.suppress(OSError):
-                    pids[fd := os.pidfd_open(pid)] = pid
+                    pids[fd := linux.pidfd_open(pid)] = pid
                     exits.register(fd, select.POLLIN)
             unwatched = self._running.keys() - pids.values()
             while self._running:

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from jobacct.cgroup import linux
 from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.packets import END, LARGEST, Pair, pack_fields, unpack_fields
 from jobacct.collector.host.folders import service_socket
@@ -260,7 +261,7 @@ def wait_status_of(pid: int) -> int | None:
 
 def _pidfd_of(pid: int) -> int:
     try:
-        return os.pidfd_open(pid)
+        return linux.pidfd_open(pid)
     except OSError as error:
         raise NotServedError(f"it needs a pidfd, and there is none to be had: {error.strerror}") from error
 

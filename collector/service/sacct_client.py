@@ -14,6 +14,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 
+from jobacct.cgroup import linux
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.text import clipped
@@ -75,7 +76,7 @@ class Sacct:
     @contextlib.contextmanager
     def _output(self, *command: str, **variables: str) -> Iterator[bytes | mmap.mmap]:
         """In a file that is mapped, so that a large answer is not also in our heap."""
-        with open(os.memfd_create(command[0]), "w+b") as file:
+        with open(linux.memfd_create(command[0]), "w+b") as file:
             try:
                 done = subprocess.run(
                     command,

@@ -6,6 +6,7 @@ import select
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from jobacct.cgroup import linux
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.history.sender import Sender
@@ -66,7 +67,7 @@ def take_up(
     opener, period_s, gpus = (facts["session"][key] for key in ("opener", "period_s", "gpus"))
     for pid in (task.pid for task, _ in orphan.places() if task.pid):
         with contextlib.suppress(ProcessLookupError):
-            held.callback(os.close, pidfd := os.pidfd_open(pid))
+            held.callback(os.close, pidfd := linux.pidfd_open(pid))
             pidfds += [pidfd] * procfs.is_running(pid, facts[f"task {pid}"])  # or the pid is another's by now
     shares: dict[Resource, int] = {"steps": 1, "tasks": len(pidfds), "samples a second": samples_a_second(period_s)}
     for resource, count in shares.items():

@@ -139,7 +139,8 @@ class MemoryAccount:
 
 def _take_kernel_memory(figures: Figures, stat: MemoryStat) -> None:
     """Between readings, page tables show as a charge that nothing else explains."""
-    parts = (stat.pagetables, stat.kernel_stack, stat.sock, stat.slab_unreclaimable)
+    tables = figures.get("memory.kernel_bytes", (0,))[0] if stat.pagetables is None else stat.pagetables  # until 5.11
+    parts = (tables, stat.kernel_stack, stat.sock, stat.slab_unreclaimable)
     figures["memory.kernel_bytes"] = sum(filter(None, parts)), "sampled"
 
     def value(key: str) -> float:

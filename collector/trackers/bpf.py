@@ -9,7 +9,8 @@ from typing import Any
 from jobacct.bpf.closing import Lingerer
 from jobacct.bpf.hooks import Hooks
 from jobacct.bpf.libbpf import BpfError, ffi, library
-from jobacct.bpf.loader import LibbpfLoader, Loader, has_hugetlb_pool
+from jobacct.bpf.loader import LibbpfLoader, Loader
+from jobacct.bpf.places import has_hugetlb_pool
 from jobacct.bpf.registry import FOLDER
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import UnavailableError

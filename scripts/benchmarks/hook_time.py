@@ -14,7 +14,8 @@ from benchmarks.neighbours import other_steps, registered
 from benchmarks.peers import record_in
 from benchmarks.running import JOBACCT, Failed, run
 from jobacct.bpf.hooks import Hooks
-from jobacct.bpf.loader import TRAFFIC_GROUPS, LibbpfLoader
+from jobacct.bpf.loader import LibbpfLoader
+from jobacct.bpf.places import TRAFFIC_GROUPS
 from jobacct.bpf.registry import open_by_id
 
 

@@ -15,6 +15,7 @@ from jobacct.bpf.libbpf import ffi, library
 from jobacct.bpf.links import Links
 from jobacct.bpf.loader import LibbpfLoader
 from jobacct.cgroup.group import Cgroup
+from tests.support import kernel
 from tests.support.leaks import alive, published
 from tests.support.memory_workloads import memory_workload
 from tests.support.steps import near, run_here, started, wait_until
@@ -23,6 +24,7 @@ from tests.support.unprivileged import entering, own_cgroup
 from tests.support.workloads import MIB, WORKLOAD, workload
 
 BATCHES, CHANGES, OWN = library().WATCH_BATCHES, library().WATCH_CHANGES, library().WATCH_OWN_MEMCG
+BEST = (BATCHES if kernel.HAS_BATCH_POINTS else CHANGES) | OWN
 
 
 def mib(pages):
@@ -38,7 +40,10 @@ def private(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def hooks():
     with contextlib.closing(Hooks(LibbpfLoader())) as held:
-        assert (held.follow_memory(BATCHES), held.follow_memory(CHANGES)) == (BATCHES, CHANGES)
+        assert (held.follow_memory(BATCHES), held.follow_memory(CHANGES)) == (
+            BATCHES * kernel.HAS_BATCH_POINTS,
+            CHANGES,
+        )
         yield held
 
 
@@ -60,7 +65,7 @@ def test_a_random_mix_agrees_between_the_methods_and_with_the_truth(hooks, seed)
     with (
         own_cgroup() as folder,
         tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs,
-        watched(hooks, folder, BATCHES | OWN, CHANGES | OWN, CHANGES) as watches,
+        watched(hooks, folder, BEST, CHANGES | OWN, CHANGES) as watches,
     ):
         said = subprocess.check_output([*entering(folder), *memory_workload("mix", seed, 300, tmpfs)], text=True)
         truth = int(said.partition("peak_bytes=")[2]) / MIB
@@ -87,7 +92,7 @@ def test_a_late_watch_starts_from_what_is_held_whatever_each_cpu_has_counted(hoo
     with own_cgroup() as folder, started([*entering(folder), "python", "-SIc", hopper]):
         held = int((folder / "memory.stat").read_text().split()[1]) / MIB
         for _ in range(2):  # the second finds the first's tally
-            with watched(hooks, folder, BATCHES | OWN) as (watch,):
+            with watched(hooks, folder, BEST) as (watch,):
                 assert held > 30 and abs(mib(watch.anon_pages) - held) < 1 and abs(mib(watch.peak_pages) - held) < 1
 
 
@@ -95,7 +100,7 @@ def test_a_late_watch_starts_from_what_is_held_whatever_each_cpu_has_counted(hoo
 def test_a_nested_memcg_counts_and_so_does_what_it_leaves_in_tmpfs(hooks):
     with own_cgroup() as folder, tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs:
         (folder / "cgroup.subtree_control").write_text("+memory")
-        with watched(hooks, folder, BATCHES | OWN) as (watch,):
+        with watched(hooks, folder, BEST) as (watch,):
             for name, command in ("a", memory_workload("write", f"{tmpfs}/left", 30)), ("b", workload("spike", 40)):
                 (folder / name).mkdir()
                 subprocess.run([*entering(folder / name), *command], check=True)
@@ -190,7 +195,7 @@ def test_the_proof_holds_beside_busy_processes_and_is_tried_again_after_a_passin
 def test_huge_pages_that_are_unmapped_in_part_are_seen_to_go(hooks):
     with (
         own_cgroup() as folder,
-        watched(hooks, folder, BATCHES | OWN) as (watch,),
+        watched(hooks, folder, BEST) as (watch,),
         started([*entering(folder), "taskset", "-c", "0", *memory_workload("punched", 60)]),
     ):
         assert mib(watch.anon_pages) < 3 and near(mib(watch.peak_pages), 60, 0.01)

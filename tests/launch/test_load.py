@@ -10,7 +10,8 @@ import pytest
 from jobacct.bpf import registry
 from jobacct.bpf.hooks import Hooks
 from jobacct.bpf.libbpf import library
-from jobacct.bpf.loader import TRAFFIC_GROUPS, LibbpfLoader
+from jobacct.bpf.loader import LibbpfLoader
+from jobacct.bpf.places import TRAFFIC_GROUPS
 from jobacct.collector import Gather, run
 from tests.support.leaks import keys_in, open_descriptors, published, rings_in
 from tests.support.steps import JOBACCT, innards, jobacct, near, run_here, started, wait_until

@@ -1,6 +1,5 @@
 """What a collector could leave behind."""
 
-import ctypes
 import os
 from pathlib import Path
 
@@ -39,9 +38,8 @@ def alive(ids):
 def keys_in(map_id, key_size):
     """How many entries a map has."""
     fd, count = open_by_id("map:", map_id), 0
-    next_key = ctypes.CDLL("libbpf.so.1").bpf_map_get_next_key
-    key = ctypes.create_string_buffer(key_size)
-    while next_key(fd, key if count else None, key) == 0:
+    key = ffi.new("char[]", key_size)
+    while library().bpf_map_get_next_key(fd, key if count else ffi.NULL, key) == 0:
         count += 1
     os.close(fd)
     return count

@@ -32,7 +32,7 @@ def record_of(command):
 
 @on_host
 def test_without_btf_or_headers_it_is_netlink_and_says_why(monkeypatch, tmp_path):
-    monkeypatch.setattr("jobacct.bpf.loader._KERNEL_TYPES", str(tmp_path / "none"))
+    monkeypatch.setattr("jobacct.bpf.kernel_types.PATH", str(tmp_path / "none"))
     monkeypatch.setattr(bcc_loader, "_BUILT_IN_HEADERS", str(tmp_path / "none"))
     monkeypatch.setenv("BCC_KERNEL_SOURCE", str(tmp_path / "none"))
     quality = run_here(["true"])[0].quality

@@ -10,13 +10,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from jobacct.bpf import loader, registry
+from jobacct.bpf import commands, loader, registry
 from jobacct.bpf.hooks import Hooks
+from jobacct.bpf.places import TRAFFIC_GROUPS
 from jobacct.collector import Gather
 from jobacct.collector.config import load_settings
 from jobacct.collector.core.record import Filesystem, Network, StepRecord
 from jobacct.collector.step.plan import Plan
 from jobacct.collector.step.running import RunningStep
+from tests.support import kernel
 from tests.support.guest import in_guest
 from tests.support.io_workloads import IO_WORKLOAD, io_workload
 from tests.support.leaks import keys_in, published
@@ -38,9 +40,9 @@ def hooks():
     """Held, so that no test waits for them to load."""
     with contextlib.closing(Hooks(loader.LibbpfLoader())) as held:
         held.stay()
-        held.attach(*loader.TRAFFIC_GROUPS)
+        held.attach(*TRAFFIC_GROUPS)
         held.follow_memory(loader.library().WATCH_BATCHES)
-        assert not in_guest() or held.links.attached.issuperset(loader.TRAFFIC_GROUPS)
+        assert not in_guest() or held.links.attached.issuperset(TRAFFIC_GROUPS)
         yield held
 
 
@@ -81,6 +83,10 @@ def test_every_call_is_billed_to_its_file_system(places, how):
     record, (process,) = run_here(io_workload(*words), filesystems=True)
     for source, target in pairs:
         assert places[target].target.read_bytes() == places[source].source.read_bytes()
+    if how in RINGS and not kernel.TELLS_RING_REQUESTS:
+        assert record.io.write_bytes == 0 and used(record) == {}
+        assert {record.quality.sources[key] for key in ("io.write_bytes", "io.filesystems")} == {"sampled"}
+        return
     assert used(record) == {target: (SIZES[target], SIZES[source]) for source, target in pairs}
     assert {one.mount for one in record.io.filesystems} - {"/"} == {places[kind].mount for kind in ring}
     total = sum(SIZES[kind] for kind in ring)
@@ -224,7 +230,7 @@ def test_a_user_cannot_turn_on_what_slows_the_neighbours():
 
 def counts_sockets(hooks):
     """Every kernel of the guest's does, and so does any other from 6.5."""
-    return "sockets" in hooks.links.attached or loader._release() >= (6, 5)
+    return "sockets" in hooks.links.attached or kernel.RELEASE >= (6, 5)
 
 
 @pytest.mark.parametrize("kind", ["tcp", "tcp6", "udp", "udp6", "unix"])
@@ -250,6 +256,7 @@ def test_a_file_through_tcp(source, how):
 def test_by_default_the_totals_are_right_or_called_lower_bounds(hooks, source, tracker, how):
     record, _ = run_here(io_workload("copy", how, source, "/dev/null"), tracker=tracker)
     is_hooked = tracker == "bpf" and ("rings" if how == "uring" else "calls") in hooks.links.attached
+    is_hooked &= how != "uring" or kernel.TELLS_RING_REQUESTS
     assert near(record.io.read_bytes, 2 * MIB, 0.01) == is_hooked and record.io.filesystems is None
     assert is_hooked or record.quality.sources["io.read_bytes"] == record.quality.sources["io.write_bytes"] == "sampled"
     assert tracker == "bpf" or record.network == Network()
@@ -257,7 +264,7 @@ def test_by_default_the_totals_are_right_or_called_lower_bounds(hooks, source, t
 
 def test_without_fentry_file_systems_are_unknown(source, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "FOLDER", str(tmp_path / "registry/v1"))
-    monkeypatch.setattr(loader, "_forbids_fentry", lambda: True)
+    monkeypatch.setattr(commands, "forbids_fentry", lambda: True)
     record, _ = run_here(io_workload("cached", 1, source), filesystems=True, network=False)
     assert record.quality.tracker == "bpf" and record.quality.sources["io.read_bytes"] == "sampled"
     assert record.io.filesystems is None and record.network == Network()
