@@ -25,6 +25,12 @@ if [ -n "$SLURM" ]; then
     ln -sf /opt/slurm/bin/* /usr/bin
     ln -sf /opt/slurm/sbin/* /usr/sbin
 fi
+if [ -n "$LIBBPF" ]; then
+    libraries=/usr/lib/$(uname -m)-linux-gnu
+    name=${LIBBPF##*/}
+    rm -f "$libraries"/libbpf.so*
+    ln -s "$LIBBPF" "$libraries/${name%.*.*}"
+fi
 [ -z "$DATABASE" ] || ln -s "$DATABASE" /run/empty-database
 if [ -n "$SWAP" ]; then
     mkswap /dev/vdb > /dev/null

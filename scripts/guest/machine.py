@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from guest import database, kernels, slurm_releases
+from guest import database, kernels, libbpf, slurm_releases
 from guest.tools import CHECKOUT, PYTHON, need, output
 
 TIMED_OUT = 124
@@ -29,6 +29,7 @@ class Options:
     systemd: bool
     headers: bool
     slurm: str | None
+    libbpf: str | None
     swap: int
     bmc: int | None
     out: Path | None
@@ -105,6 +106,7 @@ def _settings(options: Options, kernel: kernels.Kernel, slurm: Path | None, comm
         "KERNEL": str(kernel.folder),
         "HEADERS": str(kernel.headers or ""),
         "SLURM": str(slurm or ""),
+        "LIBBPF": str(libbpf.fetch(options.libbpf) if options.libbpf else ""),
         "DATABASE": str(database.empty() or ""),
         "SWAP": str(options.swap or ""),
         "BMC": str(options.bmc or ""),

@@ -10,6 +10,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from guest import apt
 from guest.tools import GuestError, cached, output
 
 SUITES = {"24.11": ("trixie",), "26.05": ("forky", "sid")}
@@ -17,26 +18,6 @@ SUITES = {"24.11": ("trixie",), "26.05": ("forky", "sid")}
 
 _PACKAGES = ("slurmd", "slurmctld", "slurmdbd", "slurm-client", "libslurm-dev", "slurm-wlm-hdf5-plugin")
 _GUEST_LIBRARIES = "/opt/slurm/lib"
-
-# The host's proxies and keys still apply, but not its hooks, which act on the host's own state.
-_APT_CONF = """
-Dir::Etc::SourceList "{folder}/sources.list";
-Dir::Etc::SourceParts "-";
-Dir::Etc::Preferences "-";
-Dir::Etc::PreferencesParts "-";
-Dir::State "{folder}";
-Dir::State::status "{folder}/status";
-Dir::Cache "{folder}";
-Dir::Cache::pkgcache "pkgcache.bin";
-Dir::Log "{folder}";
-APT::Default-Release "";
-APT::Sandbox::User "root";
-APT::Install-Recommends "false";
-Acquire::Languages "none";
-Acquire::GzipIndexes "false";
-#clear APT::Update;
-#clear DPkg;
-"""
 
 
 def parse_release(version: str) -> str | None:
@@ -61,33 +42,10 @@ def fetch(release: str) -> Path | None:
     return cached(f"slurm-{release}-{platform.machine()}", lambda draft: _fill(draft, release))
 
 
-def _archive() -> str:
-    """The address from which the host gets its own suite."""
-    suite = platform.freedesktop_os_release().get("VERSION_CODENAME")
-    targets = output("apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)")
-    for name, _, address in (line.partition(" ") for line in targets.splitlines()):
-        if name in (suite, "oldstable", "stable", "testing", "unstable", "sid"):
-            return address
-    raise GuestError(f"apt has no source for {suite}, beside which to look for Debian's other suites")
-
-
-def _private_apt(folder: Path, suite: str) -> Path:
-    """Return the configuration of an apt that knows only this suite, and takes nothing for installed."""
-    for name in "lists", "archives":
-        (folder / name / "partial").mkdir(parents=True)
-    (folder / "status").touch()
-    architecture = output("dpkg", "--print-architecture").strip()
-    (folder / "sources.list").write_text(f"deb [arch={architecture} target=Packages] {_archive()} {suite} main\n")
-    conf = folder / "apt.conf"
-    conf.write_text(_APT_CONF.format(folder=folder))
-    output("apt-get", "-c", conf, "-qq", "--error-on=any", "update")
-    return conf
-
-
 def _download(work: Path, release: str) -> list[Path]:
     offers = []
     for suite in SUITES[release]:
-        conf = _private_apt(work / suite, suite)
+        conf = apt.private(work / suite, suite)
         versions = re.findall(r"^Version: (\S+)", output("apt-cache", "-c", conf, "show", "slurmd"), re.MULTILINE)
         for version in versions:
             if parse_release(version) == release:

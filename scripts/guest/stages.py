@@ -26,6 +26,13 @@ exit $status
 """
 _PYTEST_FLAGS = ("-q", "--durations=5")
 _HUB_TESTS = ("tests/hub/test_slurm.py", "tests/hub/test_full_disk.py")
+# What these test does not depend on the kernel's release, or they take the longest for the least that does.
+_ONCE_IS_ENOUGH = (
+    *("tests/history", "tests/service", "tests/launch/test_advice.py"),
+    *("tests/launch/test_surroundings.py", "tests/launch/test_users.py"),
+)
+_KERNEL_STAGES = ("guest", "kernel", "brief", "libbpf", "smp")
+_OLDEST_LIBBPF = "bullseye"
 _RESULTS = "junit.xml"
 
 
@@ -67,6 +74,13 @@ def _command(stage: str, full: bool, out: Path) -> list[str]:
         return [*vm, *tests, "--slurm", *(["--full"] if full else [])]
     if version:
         vm.append(f"--kernel={version}")
+    if kind == "libbpf":
+        vm.append(f"--libbpf={_OLDEST_LIBBPF}")
+    if kind in ("brief", "libbpf"):
+        return [*vm, *tests, "--full", "-m", "brief"]
+    if kind == "kernel":
+        ignored = [f"--ignore={path}" for path in _ONCE_IS_ENOUGH]
+        return [*vm, "--headers", "--timeout=5400", *tests, "--full", *ignored]
     if kind == "smp":
         return [*vm, "--cpus=8", *tests, "--full", "tests/bpf/test_memory.py"]
     return [*vm, "--headers", "--timeout=5400", *tests, "--full"] if full else [*vm, *tests]
@@ -88,6 +102,16 @@ def _run(stage: str, full: bool, live: bool) -> tuple[Outcome, str]:
     return outcome, f"{heading}{text}== {stage}: {outcome} in {time.monotonic() - start:.0f} s"
 
 
+def _kernel_stages() -> tuple[list[str], list[str]]:
+    """The slow ones and the quick ones. Every series boots; the oldest and the host's own get more."""
+    every, own = list(kernels.available()), list(kernels.own())
+    whole = list(dict.fromkeys((every[0], own[0])))
+    slow = [*(f"guest-{series}" for series in whole), *(f"kernel-{series}" for series in own[1:])]
+    quick = [f"brief-{series}" for series in every if series not in (*whole, *own)]
+    quick += (f"libbpf-{series}" for series in dict.fromkeys((every[0], every[-1])))
+    return slow, [*quick, *(f"smp-{series}" for series in own)]
+
+
 def _choose(named: Sequence[str], full: bool) -> list[str]:
     """Slow stages come first, so that two lanes end together."""
     releases = [f"slurm-{release}" for release in slurm_releases.SUITES]
@@ -95,11 +119,12 @@ def _choose(named: Sequence[str], full: bool) -> list[str]:
         return list(dict.fromkeys(named))
     if not named and not full:
         return ["host", "guest", "slurm", "lint"]
-    guests = [f"guest-{series}" for series in kernels.available()]
-    known = [*guests, "lint", "host", "slurm", *releases, "hub", "systemd"]
-    known += (f"smp-{name}" for name in kernels.available())
+    slow, quick = _kernel_stages()
+    known = [*slow, "lint", "host", "slurm", *releases, "hub", "systemd"]
+    known += quick
+    on_request = [f"{kind}-{series}" for kind in _KERNEL_STAGES for series in kernels.available()]
     for stage in named:
-        if stage not in (*known, "guest"):
+        if stage not in (*known, *on_request, "guest"):
             raise GuestError(f"there is no stage {stage}; choose from guest, {', '.join(known)}")
     return list(dict.fromkeys(named)) or [stage for stage in known if stage != f"slurm-{slurm_releases.installed()}"]
 
@@ -124,7 +149,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/test", description="Install what the tests need, and run them.")
     parser.add_argument("--full", action="store_true", help="add the slow tests, every kernel and Slurm, and systemd")
     parser.add_argument("--jobs", type=int, default=2, metavar="N", help="stages at a time (default: %(default)s)")
-    names = "lint, host, guest, guest-SERIES, smp-SERIES, systemd, hub, slurm or slurm-RELEASE"
+    names = "lint, host, guest, {guest,kernel,brief,libbpf,smp}-SERIES, systemd, hub, slurm or slurm-RELEASE"
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=names)
     args = parser.parse_intermixed_args()
     if args.jobs < 1:

@@ -18,13 +18,42 @@ def load(monkeypatch):
     return lambda name: importlib.import_module(f"guest.{name}")
 
 
-def test_series_are_sorted_by_number(load):
-    depends = (
-        "linux-image-6.12-arm64\n  Depends: linux-image-6.12.38+deb12-arm64\n"
-        "linux-image-arm64\n  Depends: linux-base\n  Depends: linux-image-6.2.0-9-arm64\n"
+def test_each_series_has_its_latest_plain_release_that_can_boot(load):
+    releases = (
+        "6.12",
+        "6.12.9+deb12",
+        "6.12.38+deb12.1",
+        "6.12.40+deb12-rt",
+        "6.2.0-9",
+        "6.1.0-0.deb11.52",
+        "7.0.4+deb13",
     )
-    series = load("kernels").parse_series(depends)
-    assert list(series.items()) == [("6.2", "6.2.0-9-arm64"), ("6.12", "6.12.38+deb12-arm64")]
+    packages = {f"linux-image-{release}-arm64" for release in (*releases, "7.2.6+deb13", "7.2.9+deb13")}
+    packages |= {f"linux-binary-{release}+deb13-arm64" for release in ("7.0.4", "7.2.6", "7.2.9")}
+    packages |= {"linux-modules-7.2.6+deb13-arm64", "linux-image-arm64", "linux-image-6.3.0-1-arm64-dbg"}
+    assert list(load("kernels").parse_series(packages, "arm64").items()) == [
+        ("6.1", "6.1.0-0.deb11.52-arm64"),
+        ("6.2", "6.2.0-9-arm64"),
+        ("6.12", "6.12.38+deb12.1-arm64"),
+        ("7.2", "7.2.6+deb13-arm64"),
+    ]
+
+
+def test_every_series_boots_and_the_default_guest_asks_no_other_suite(load, tmp_path, monkeypatch):
+    kernels, asked = load("kernels"), []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    own = {series: kernels.Offer(series, None) for series in ("6.1", "6.12")}
+    others = {series: kernels.Offer(series, "sid") for series in ("7.2", "6.16", "6.1", "5.10")}
+    monkeypatch.setattr(kernels, "_probe_host", lambda refresh: own)
+    monkeypatch.setattr(kernels, "_probe_suites", lambda refresh: asked.append(True) or others)
+    monkeypatch.setattr(kernels, "_fetch", lambda offer, headers: offer)
+    assert "guest" in load("stages")._choose([], False)
+    assert [kernels.fetch(series, headers=False) for series in (None, "6.12")] == list(own.values()) and not asked
+    assert [stage for stage in load("stages")._choose([], True) if stage[-1].isdigit() and "slurm" not in stage] == [
+        *("guest-5.10", "guest-6.1", "kernel-6.12", "brief-6.16", "brief-7.2"),
+        *("libbpf-5.10", "libbpf-7.2", "smp-6.1", "smp-6.12"),
+    ]
+    assert kernels.available()["6.1"].suite is None
 
 
 def test_a_release_of_slurm_is_fetched_only_if_it_is_known_and_not_the_host_s(load):
@@ -38,7 +67,8 @@ def test_a_release_of_slurm_is_fetched_only_if_it_is_known_and_not_the_host_s(lo
 
 def test_the_full_run_has_a_stage_for_each_release_of_slurm_but_the_host_s(load, monkeypatch):
     stages = load("stages")
-    monkeypatch.setattr(stages.kernels, "available", lambda: {"6.12": "6.12.1"})
+    for name in "own", "available":
+        monkeypatch.setattr(stages.kernels, name, lambda: {"6.12": "6.12.1"})
     monkeypatch.setattr(stages.slurm_releases, "installed", lambda: "24.11")
     assert [stage for stage in stages._choose([], True) if "slurm" in stage] == ["slurm", "slurm-26.05"]
     assert stages._choose(["slurm-24.11"], False) == ["slurm-24.11"]
