@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jobacct.collector.core.ending import Exits, Unwatched, conclude, end_of, lasting_notes, standing, start_of
 from jobacct.collector.core.figures import COUNTERS, Figures
+from jobacct.collector.core.nesting import is_slurms
 from jobacct.collector.core.record import Container, Exit, Limits, StepRecord
 from jobacct.collector.history.database import Selection
 from jobacct.collector.history.places import place_to_write
@@ -61,6 +62,17 @@ def stored_runs(facts: Facts, site: Site, cgroup_id: int) -> list[StepRecord]:
     stored = Store(place_to_write(facts.uid)).records(Selection(jobs, since, words=([f'"id":{cgroup_id},'],)))
     ours = [run for run in stored if run.container == Container(cgroup_id, site.path) and end_of(run) >= since]
     return sorted({run.start_unix_s: run for run in sorted(ours, key=standing)}.values(), key=start_of)
+
+
+def stored_joules(extern: Facts, site: Site) -> dict[int | None, float]:
+    """By cgroup id, the shares of the steps that this run of a job has had here."""
+    selection = Selection(frozenset([extern.job]), since=extern.start_unix_s)
+    return {
+        run.container.id: run.energy.joules
+        for run in sorted(Store(place_to_write(extern.uid)).records(selection), key=standing)
+        if is_slurms(run) and run.energy.joules is not None and end_of(run) >= extern.start_unix_s
+        if run.container and (run.container.path or "").startswith(f"{site.job_folder}/")
+    }
 
 
 def resumed_facts(facts: Facts, found: Facts | None, earlier: StepRecord | None) -> Facts:

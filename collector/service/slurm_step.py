@@ -59,12 +59,13 @@ class NodeJob:
     facts: Facts | None = None  # of its first step
     steps: "dict[int, SlurmStep]" = field(default_factory=dict)  # by cgroup id. Only the service's loop changes it
     ended_joules: dict[int | None, float] = field(default_factory=dict)  # by cgroup id
+    stored_joules: dict[int | None, float] = field(default_factory=dict)  # the same, from before this service
 
     def joules(self) -> float | None:
         """The shares of all its steps so far, as last read."""
         records = {step.id: step.final or step.record for step in list(self.steps.values())}
-        shares = {key: record.energy.joules for key, record in records.items() if record} | self.ended_joules
-        return known(sum, shares.values())  # type: ignore[no-any-return]
+        shares = {key: record.energy.joules for key, record in records.items() if record}
+        return known(sum, (self.stored_joules | shares | self.ended_joules).values())  # type: ignore[no-any-return]
 
 
 class Call(NamedTuple):
@@ -270,6 +271,8 @@ class SlurmStep:
             self._retire()
         elif earlier or written_down:
             facts = recovery.resumed_facts(facts, found, earlier)
+            if self.site.step == "extern":
+                self.job.stored_joules = recovery.stored_joules(facts, self.site)
             self._follow(facts, held=True, earlier=earlier or recovery.bare_record(facts, self.site, self.id)).sample()
         return bool(earlier or written_down)
 

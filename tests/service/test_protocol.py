@@ -92,6 +92,24 @@ def test_the_node_s_energy_counts_from_each_start_of_the_service(daemon, tmp_pat
         daemon.stop(signal.SIGKILL)
 
 
+def test_a_job_s_energy_keeps_the_steps_that_ended_before_a_restart(top, daemon, tmp_path, monkeypatch):
+    monkeypatch.setenv("JOBACCT_SYSFS", str(tmp_path))
+    sensor = Powercap(tmp_path)
+    daemon.start("--freq=600")
+    extern = MockStep(top, 1, "extern").start(daemon)
+    step = MockStep(top, 1).fork(0, workload("hold", 30)).start(daemon)
+    sensor.use(500)
+    step.end(daemon)
+    later = MockStep(top, 1, "1").fork(0, workload("hold")).start(daemon)
+    share_mj = 1000 * ended_job(daemon.state_dir, 1).steps["0"].record.energy.joules
+    daemon.stop()
+    daemon.start("--freq=600")
+    job_mj = wait_until(lambda: dict(ask(daemon, "read", extern)).get("energy.job_mj"))
+    assert int(job_mj) >= round(share_mj) > 0
+    later.end(daemon)
+    extern.end(daemon)
+
+
 @pytest.mark.parametrize("restarted", [False, True])
 def test_the_record_has_what_the_launcher_said_of_the_job(top, daemon, restarted):
     daemon.start()
