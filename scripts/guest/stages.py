@@ -21,6 +21,9 @@ scripts/lint || status=1
 MYPYPATH=scripts .venv/bin/mypy --no-error-summary scripts/vm scripts/guest || status=1
 MYPYPATH=scripts:.venv/source .venv/bin/mypy --no-error-summary --explicit-package-bases --follow-imports=silent \
     --untyped-calls-exclude=tests scripts/bench scripts/benchmarks || status=1
+MYPYPATH=scripts:.venv/source .venv/bin/mypy --no-error-summary --explicit-package-bases --follow-imports=silent \
+    scripts/packager || status=1
+shellcheck scripts/package scripts/packager/stage scripts/packager/files/maintain || status=1
 shellcheck scripts/test scripts/guest/*.sh scripts/provision/* .ci/run || status=1
 exit $status
 """
@@ -48,7 +51,8 @@ class Outcome:
 def tally(status: int, results: Path) -> Outcome:
     """Count a pytest run. One that went wrong with no failed test, as when a guest dies, counts as one failure."""
     try:
-        cases = list(ElementTree.parse(results).iter("testcase"))
+        files = (results, *results.parent.glob(f"*-{results.name}"))  # a stage may run pytest in two places
+        cases = [case for file in files for case in ElementTree.parse(file).iter("testcase")]
     except (OSError, ElementTree.ParseError):
         return Outcome(0, int(status != NO_TESTS))
     failed = sum(any(child.tag in ("failure", "error", "skipped") for child in case) for case in cases)
@@ -58,6 +62,8 @@ def tally(status: int, results: Path) -> Outcome:
 def _command(stage: str, full: bool, out: Path) -> list[str]:
     if stage == "lint":
         return ["sh", "-c", _LINT]
+    if stage == "package":
+        return ["scripts/packager/stage", str(out), *_PYTEST_FLAGS]
     if stage == "host":
         pytest = [".venv/bin/pytest", *_PYTEST_FLAGS, "--continue-on-collection-errors", f"--junitxml={out / _RESULTS}"]
         return [*pytest, "--full"] if full else pytest
@@ -115,12 +121,12 @@ def _kernel_stages() -> tuple[list[str], list[str]]:
 def _choose(named: Sequence[str], full: bool) -> list[str]:
     """Slow stages come first, so that two lanes end together."""
     releases = [f"slurm-{release}" for release in slurm_releases.SUITES]
-    if named and set(named) <= {"lint", "host", "guest", "systemd", "hub", "slurm", *releases}:
+    if named and set(named) <= {"lint", "host", "guest", "systemd", "hub", "package", "slurm", *releases}:
         return list(dict.fromkeys(named))
     if not named and not full:
         return ["host", "guest", "slurm", "lint"]
     slow, quick = _kernel_stages()
-    known = [*slow, "lint", "host", "slurm", *releases, "hub", "systemd"]
+    known = [*slow, "lint", "host", "slurm", *releases, "package", "hub", "systemd"]
     known += quick
     on_request = [f"{kind}-{series}" for kind in _KERNEL_STAGES for series in kernels.available()]
     for stage in named:
@@ -149,14 +155,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/test", description="Install what the tests need, and run them.")
     parser.add_argument("--full", action="store_true", help="add the slow tests, every kernel and Slurm, and systemd")
     parser.add_argument("--jobs", type=int, default=2, metavar="N", help="stages at a time (default: %(default)s)")
-    names = "lint, host, guest, {guest,kernel,brief,libbpf,smp}-SERIES, systemd, hub, slurm or slurm-RELEASE"
+    names = "lint, host, guest, {guest,kernel,brief,libbpf,smp}-SERIES, systemd, hub, package, slurm or slurm-RELEASE"
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=names)
     args = parser.parse_intermixed_args()
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
     try:
         stages = _choose(args.stages, args.full)
-        groups = ["tests", "slurm", "full"] if args.full or "systemd" in stages else ["tests", "slurm"]
+        groups = ["tests", "slurm", "full"] if args.full or {"systemd", "package"} & {*stages} else ["tests", "slurm"]
         if subprocess.call(["scripts/provision/packages", *groups]):
             raise GuestError("the packages that the tests need could not be installed")
         total = _run_all(stages, args.full, args.jobs)

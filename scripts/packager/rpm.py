@@ -12,6 +12,8 @@ from packager.tree import DESCRIPTION, FILES, MAINTAINER, SUMMARY, filled, linke
 from packager.version import Build
 from packager.wheel import LICENSE
 
+_OF_LIBRARIES = "Apache-2.0 AND BSD-2-Clause AND BSD-3-Clause AND LGPL-2.1-or-later AND MPL-2.0 AND PSF-2.0"
+
 
 def make(common: Path, work: Path, build: Build) -> Path:
     top = work / "rpm"
@@ -22,7 +24,7 @@ def make(common: Path, work: Path, build: Build) -> Path:
         VERSION=build.version,
         SUMMARY=SUMMARY,
         DESCRIPTION=DESCRIPTION,
-        LICENSE=LICENSE,
+        LICENSE=f"{LICENSE} AND {_OF_LIBRARIES}",
         MAINTAINER=MAINTAINER,
         GLIBC=GLIBC,
         PYTHONS=" or ".join(f"/usr/bin/python{version}" for version in reversed(PYTHONS)),

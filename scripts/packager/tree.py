@@ -1,7 +1,6 @@
 """The files that the .deb and the .rpm have in common."""
 
 import gzip
-import hashlib
 import os
 import platform
 import re
@@ -52,6 +51,7 @@ def make(root: Path, wheel: Path, build: Build) -> Path:
     for name in "jobacct", "jobacct-python":
         (root / "usr/bin" / name).symlink_to(f"../lib/jobacct/bin/{name}")
     _add_units(root, home)
+    write(home / "maintain", (FILES / "maintain").read_text(), 0o755)
     for name in _SHARED:
         write(root / "usr/share/jobacct" / Path(name).name, (home / "site/jobacct" / name).read_bytes())
     for name, page in manual.man_pages(build).items():
@@ -82,13 +82,10 @@ def _add_python(home: Path, wheel: Path) -> None:
 
 
 def _add_units(root: Path, home: Path) -> None:
-    digests = []
     for name in _UNITS:
         printed = (home / "site/jobacct" / name).read_text()
         packaged = re.sub(r"(?m)^(Exec\w+=)jobacct ", r"\1/usr/bin/jobacct ", printed)
         write(root / "usr/lib/systemd/system" / Path(name).name, packaged)
-        digests.append(hashlib.sha256(re.sub(r"(?m)^#.*\n", "", printed).encode()).hexdigest())
-    write(home / "maintain", filled("maintain", UNIT_DIGESTS=" ".join(digests)), 0o755)
 
 
 def _copyright(site: Path) -> str:
