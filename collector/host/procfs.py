@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from jobacct.cgroup import linux
@@ -157,13 +158,18 @@ def all_pids() -> list[int]:
 
 def offspring(pid: int) -> list[int]:
     """A process and its descendants, parents first."""
+    return families([[pid]])[0]
+
+
+def families(roots: Iterable[Iterable[int]]) -> list[list[int]]:
+    """Each of these sets of processes with their descendants, from one pass over /proc."""
     children: dict[int, list[int]] = {}
     for found in filter(None, map(status, all_pids())):
         children.setdefault(found.parent, []).append(found.pid)
-    family = [pid]
-    for member in family:
-        family += children.pop(member, ())
-    return family
+    for family in (whole := list(map(list, roots))):
+        for member in family:
+            family += children.pop(member, ())
+    return whole
 
 
 def is_in_parents_memory(stat: Stat) -> bool:

@@ -14,8 +14,7 @@ from jobacct.collector.host.sockets import listen_at, peer_of
 from jobacct.collector.host.worker import Worker
 from jobacct.collector.service import replies
 from jobacct.collector.service.session import Hosting, Session
-from jobacct.collector.service.unattended import left_steps, take_up
-from jobacct.collector.step.orphan import Orphan
+from jobacct.collector.service.unattended import claim, left_paths, take_up
 from jobacct.collector.step.running import RunningStep
 
 _BACKLOG = 1024
@@ -33,14 +32,16 @@ class Sessions:
     def start(self) -> None:
         """On the main thread."""
         signal.signal(signal.SIGURG, lambda *_: None)
-        for left in left_steps():
+        for left in left_paths():
             threading.Thread(target=self._take_up, args=[left], name="jobacct-session", daemon=True).start()
         self._listener = listen_at(service_socket(), socket.SOCK_SEQPACKET, 0o666, _BACKLOG)
         threading.Thread(target=self._accept, args=[self._listener], name="jobacct-sessions", daemon=True).start()
 
-    def _take_up(self, orphan: Orphan) -> None:
+    def _take_up(self, path: str) -> None:
         hosting = self.hosting
         try:
+            if not (orphan := claim(path)):
+                return
             with contextlib.ExitStack() as held:
                 with hosting.opening:
                     step, finish = take_up(orphan, hosting.settings, hosting.sender, hosting.allowance, held)

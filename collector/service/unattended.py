@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import select
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from jobacct.cgroup import linux
@@ -19,6 +21,8 @@ from jobacct.collector.step.plan import Plan
 from jobacct.collector.step.recovery import recover_orphans
 from jobacct.collector.step.resumption import resume
 from jobacct.collector.step.running import RunningStep
+
+_PATIENCE_S = 3  # other commands hold an orphan's lock file for a moment, to see if it has ended
 
 Warn = Callable[[str], None]
 
@@ -37,6 +41,7 @@ def see_out(step: RunningStep, pidfds: Sequence[int] | None, suspender: int | No
             if suspender is not None:
                 with contextlib.suppress(JobacctError):
                     step.steer("resume", suspender)
+                step.write_down(launcher_suspended=False)
             for pidfd in pidfds:
                 (exit := select.poll()).register(pidfd, select.POLLIN)
                 exit.poll()
@@ -48,14 +53,24 @@ def see_out(step: RunningStep, pidfds: Sequence[int] | None, suspender: int | No
         warn(warning)
 
 
-def left_steps() -> Iterator[Orphan]:
-    """Those of the last service that can go on, each with its lock file held."""
-    for lock in filter(None, map(LockFile.of_orphan, lock_paths(0))):
-        with contextlib.ExitStack() as undo, contextlib.suppress(JobacctError, OSError):
-            undo.callback(lock.close)
-            if lock.facts().get("session") and (orphan := Orphan(lock)).can_go_on():
-                undo.pop_all()
-                yield orphan
+def left_paths() -> list[str]:
+    """The lock files of launchers' steps. Before the service listens, they are all the last service's."""
+    return [path for path in lock_paths(0) if re.search(r"\.u[0-9]+(-[^./]*)?\Z", path)]
+
+
+def claim(path: str) -> Orphan | None:
+    """The step, with its lock file held, if it can go on."""
+    deadline = time.monotonic() + _PATIENCE_S
+    while not (lock := LockFile.of_orphan(path)):
+        if time.monotonic() > deadline or not os.path.exists(path):
+            return None
+        time.sleep(0.02)
+    with contextlib.ExitStack() as undo:
+        undo.callback(lock.close)
+        if lock.facts().get("session") and (orphan := Orphan(lock)).can_go_on():
+            undo.pop_all()
+            return orphan
+    return None
 
 
 def take_up(

@@ -12,7 +12,7 @@ from jobacct.collector.step.lock_file import VERSION, LockFile, next_step_number
 from jobacct.collector.step.plan import Plan
 
 UNREACHABLE = "stat and cancel cannot reach this step: {}"
-_MOST_SERVED_LINES = 200  # besides two for each task, or its user could fill the runtime folder
+_MOST_SERVED_LINES = 200  # or its user could fill the runtime folder. Tasks and peaks have bounds of their own
 
 
 class AlreadyRunningError(InputError):
@@ -66,7 +66,7 @@ class Registration:
 
     def write_down(self, **facts: object) -> None:
         if self._lock and self._lines < (_MOST_SERVED_LINES if self._plan.served else math.inf):
-            self._lines += -1 if any(key.startswith("place ") for key in facts) else 1
+            self._lines += -1 if any(key.startswith("place ") for key in facts) else "peak" not in facts
             is_last = self._plan.served and self._lines == _MOST_SERVED_LINES
             self._lock.add(**facts | ({"session": None} if is_last else {}))  # what follows could not be taken up
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from jobacct.collector.config.load import from_written
@@ -82,6 +83,11 @@ def resume(orphan: Orphan, observers: Sequence[Observer], adapt: Callable[[Plan]
         plan = Plan(from_written(facts["settings"]), facts["job"], facts["step"], facts["uid"], command)
         plan = plan._replace(node=facts["node"], identity=facts["identity"], borrowed=facts.get("borrowed"))
         plan = adapt(plan) if adapt else plan
+        if "suspended_since" in facts and not facts.get("id"):  # there may be no history to tell
+            earlier.state = "SUSPENDED" if facts["suspended_since"] else "RUNNING"
+        strays = defaultdict[int, list[int]](list)
+        for task, pid, start_ticks in facts.get("members", ()):
+            strays[task] += [pid] * (start_ticks is not None and pid != task and procfs.is_running(pid, start_ticks))
         known = {usage.pid: usage for usage in earlier.tasks}
         for (rank, node_id, pid, exit, _), folder in orphan.places():
             assert pid
@@ -89,7 +95,7 @@ def resume(orphan: Orphan, observers: Sequence[Observer], adapt: Callable[[Plan]
             if exit and pid in known and not folder:  # nothing more can be learned of it
                 known[pid].exit = exit
             else:
-                tasks.append(FoundTask(rank, node_id, pid, folder, ended, facts.get(f"mark {pid}")))
+                tasks.append(FoundTask(rank, node_id, pid, folder, ended, facts.get(f"mark {pid}"), strays=strays[pid]))
         step = RunningStep(plan._replace(observers=observers, earlier=earlier, lock=orphan.lock.moved()))
     try:
         step.begin(tasks, facts["start"])

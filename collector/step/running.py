@@ -62,7 +62,8 @@ class RunningStep:
         self._poller: Poller | None = None
         self.admit: Callable[[str, int], None] = lambda *_: None  # sees each request on the control socket first
         self.on_oom: Callable[[Oom], object] | None = None
-        self._finishing = self._held_by_root = self._announced = self._owes_close = False
+        self._finishing = self._announced = self._owes_close = False
+        self._held_by_root = bool(plan.lock and plan.lock.facts().get("held_by_root"))
         with self._lock, contextlib.ExitStack() as undo:
             self._writer = self._open_writer()
             self._registration = registration = Registration(plan, self._serve)
@@ -399,7 +400,9 @@ class RunningStep:
             elif request != "stat":
                 if self._step.suspended and self._held_by_root and uid:
                     raise JobacctError("root suspended it, so only root can resume it")
-                self._held_by_root = request == "suspend" and not uid
+                if self._held_by_root != (by_root := request == "suspend" and not uid):
+                    self._held_by_root = by_root
+                    self.write_down(held_by_root=by_root)
                 self._step.set_suspended(request == "suspend")
                 return Answer(self._step.sample())
             return Answer(self.read(), self._cgroups.pids() if request == "stat" else ())
@@ -439,6 +442,8 @@ class RunningStep:
             if self._announced and not self._finishing:
                 self.sample()
                 self.checkpoint()
+                if self._plan.served:
+                    self._tasks.write_down_members()
                 self.write_down(detached=None if self._plan.served else time.time())
             if self not in _open:
                 return

@@ -41,6 +41,7 @@ class FoundTask(NamedTuple):
     ended: Exit | None = None  # if its main process has
     mark: str | None = None
     is_child: bool = False  # ours, and not yet reaped, so all that it has used is the step's
+    strays: Sequence[int] = ()  # where there is no cgroup: other living processes of it, which may have lost it
 
 
 class Tasks:
@@ -107,6 +108,8 @@ class Tasks:
                 with contextlib.suppress(FileNotFoundError):
                     cgroup = self._cgroups.open_task(one.folder) if one.folder else None
                 new.append((self._new(one.rank, one.node_id, cgroup), one))
+        for task, one in new if not self._cgroups.cgroup else ():
+            task.scope.pid, task.scope.roots = one.pid, [*[one.pid] * (not one.ended), *one.strays]
         with beginning:
             for task, one in new:
                 task.scope.mark = one.mark
@@ -182,6 +185,12 @@ class Tasks:
     def running(self) -> list[int]:
         """The main processes that have yet to end."""
         return [pid for pid, start in self._starts.items() if procfs.is_running(pid, start)]
+
+    def write_down_members(self) -> None:
+        """For the next collector of a step that has no cgroup to find them in."""
+        nodes = (node for node, _ in self._step.tracker.living() if node.task and node.process.pid)
+        members = [[node.task and node.task.pid, node.process.pid, node.start_ticks] for node in nodes]
+        self._write_down(members=members[:MOST_FOUND])
 
     def failed(self) -> Task | None:
         return next((task for task in self._step.tasks if task.scope.exit.failed), None)

@@ -16,6 +16,7 @@ from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.core.figures import Figures
 from jobacct.collector.core.record import Filesystem, Source
+from jobacct.collector.host import procfs
 from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.shares import Known
 from jobacct.collector.trackers import procstat
@@ -28,6 +29,8 @@ from jobacct.collector.trackers.table import Scope
 
 _LAST_EVENTS_S = 0.15
 _LINGER_S = 5.0
+_FAMILY_ROUNDS = 3
+_FOUNDERS_A_PASS = 512  # each takes a place in the map that all the node's watches share
 _GROWTH = 1.02
 
 
@@ -147,15 +150,31 @@ class BpfTracker(Tracker):
 
     def _found(self, task: Scope) -> None:
         """One pass over the node serves all the tasks whose pids are known by now."""
-        if founders := {one.pid: self._watches[one] for one in self._founders if one.pid}:
-            self._founders = [one for one in self._founders if not one.pid]
-            with _translated():
-                self._hooks.found(founders)
+        placed = [one for one in self._founders if one.pid]
+        self._founders = [one for one in self._founders if not one.pid]
+        with _translated():
+            if held := {one.pid: self._watches[one] for one in placed if one.pid and one.roots is None}:
+                self._hooks.found(held)
+            if taken_up := [one for one in placed if one.roots]:
+                self._found_families(taken_up)
         watch = self._watches[task]
         if watch.crowded or self._watches[self._step].crowded:
             raise UnavailableError(f"process {task.pid} is in too many steps already", "nest fewer runs")
         if not watch.started:
             raise UnavailableError(f"process {task.pid} ended before it could be followed")
+
+    def _found_families(self, tasks: list[Scope]) -> None:
+        """Until no more turn up: a process that was not yet followed may have forked."""
+        known: set[int] = set()
+        for _ in range(_FAMILY_ROUNDS):
+            families = zip(tasks, procfs.families(task.roots or () for task in tasks), strict=True)
+            if not (new := [(pid, self._watches[task]) for task, pids in families for pid in pids if pid not in known]):
+                break
+            known.update(pid for pid, _ in new)
+            for first in range(0, len(new), _FOUNDERS_A_PASS):
+                self._hooks.found(dict(new[first : first + _FOUNDERS_A_PASS]))
+        self.living()
+        self._table.pass_over_peaks()
 
     def before_reaping(self, task: Scope) -> None:
         """The zombie's clock spares a family of one the wait for its last CPU time."""

@@ -37,6 +37,7 @@ class Scope:
         self.rank = rank
         self.pid: int | None = None  # a task's main process
         self.mark: str | None = None  # with no cgroup: a variable in its environment alone, by which orphans are found
+        self.roots: list[int] | None = None  # of a task that is taken up with no cgroup: whose offspring are its own
         self.exit = Exit()
         self.started = 0  # these two count a task's processes
         self.ended = CommandTotal()

@@ -19,7 +19,7 @@ from jobacct.collector.host import procfs
 from jobacct.collector.service import allowance
 from tests.support.service import MockStep, checkpoint, ended_job, jobs_in
 from tests.support.steps import near, started, wait_until
-from tests.support.unprivileged import AS_NOBODY, NOBODY, for_nobody
+from tests.support.unprivileged import AS_NOBODY, NOBODY, for_nobody, jobacct_for_nobody
 from tests.support.ways import Client, way_named
 from tests.support.workloads import MIB, built
 
@@ -71,7 +71,7 @@ def test_the_example_in_c(served):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_steps_outlive_restarts_of_the_service_with_their_limits_and_records(number):
     with way_named("served") as way, contextlib.ExitStack() as stack:
-        script = '"$0" spike 60; echo; read go; exec "$0" "$@"'
+        script = '"$0" spike 60; (echo; read go; exec "$0" "$@"); exit'
         clients, tasks = [], []
         for words in ("spike", "20"), ("hog", "300"):
             clients.append(client := stack.enter_context(opened(way, name="n", arg="word", freq_ms=100)))
@@ -90,12 +90,38 @@ def test_steps_outlive_restarts_of_the_service_with_their_limits_and_records(num
                 checkpoint(way.daemon, client.job, lambda record, now=began: end_of(record) > now)
         for task in tasks:
             release(task)
-        assert [task.wait(60) for task in tasks] == [0, -signal.SIGKILL]
+        assert [task.wait(60) for task in tasks] == [0, 128 + signal.SIGKILL]
         fine, greedy = (ended_job(way.folder, client.job).total for client in clients)
         wait_until(lambda: not os.listdir(way.folder / "run/live"), "the lock files to go")
     assert (fine.state, greedy.state, fine.quality.complete) == ("COMPLETED", "OUT_OF_MEMORY", False)
     assert (fine.name, fine.command, fine.uid, fine.unverified) == ("n", ["word"], NOBODY.pw_uid, True)
     assert ([task.task_id for task in fine.tasks], near(fine.memory.peak_bytes, 60 * MIB, 0.05)) == ([3], True)
+
+
+@pytest.mark.parametrize("history", [0, 1])
+def test_after_a_restart_root_s_suspension_holds_and_a_cancel_reaches_an_orphan(history):
+    def steer(command, **popen):
+        environment = os.environ | {"JOBACCT_STATE_DIR": str(way.folder)}
+        words = [jobacct_for_nobody(), command, client.job]
+        return subprocess.run(words, env=environment, capture_output=True, text=True, cwd="/", **popen)
+
+    script = "(sleep 100 & echo $!); sleep 100"
+    with way_named("served") as way, opened(way, history=history) as client, held("sh", "-c", script) as task:
+        assert client.add(task.pid)["status"] == "ok"
+        release(task)
+        orphan = procfs.status(int(task.stdout.readline()))
+        wait_until(lambda: len(procfs.offspring(task.pid)) == 2 and orphan.pid not in procfs.offspring(task.pid))
+        try:
+            assert steer("suspend").returncode == 0
+            way.daemon.stop()
+            way.daemon.start()
+            wait_until(lambda: "only root" in steer("resume", **AS_NOBODY).stderr, "the step to be taken up")
+            assert steer("resume").returncode == 0
+            wait_until(lambda: not procfs.is_stopped(orphan.pid), "the orphan to go on")
+            assert steer("cancel").returncode == 0
+            wait_until(lambda: not procfs.is_running(orphan.pid, orphan.start_ticks), "the orphan's end")
+        finally:
+            procfs.send_signal(orphan.pid, orphan.start_ticks, signal.SIGKILL)
 
 
 def test_a_step_is_read_limited_and_steered(served):
