@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from jobacct.collector.config import add_options, load_settings, values
+from jobacct.collector.config import Settings, add_options, load_settings, values
 from jobacct.collector.config.load import changed, file_named
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.text import printable
@@ -39,13 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    settings = changed(load_settings(vars(args)), {"hub": None} if args.no_hub else {})
+    def read_settings() -> Settings:
+        return changed(load_settings(vars(args)), {"hub": None} if args.no_hub else {})
+
     if args.slurm and args.health:
         raise InputError("--health and --slurm are two checks", "run them one after the other")
     if args.slurm:
         from jobacct.collector.cli.doctor_slurm import check_slurm
 
-        return check_slurm(args, settings)
+        return check_slurm(args, read_settings())
     if args.mend or args.starttime or args.endtime or args.nodelist:
         raise InputError("--mend, -S, -E and -N are for the check against Slurm; add --slurm")
     try:
@@ -53,14 +55,16 @@ def main(args: argparse.Namespace) -> int:
     except InputError as error:
         raise InputError(f"--timeout: {error}") from None
     from jobacct.collector.service.health.node import check_file
-    from jobacct.collector.service.health.survey import survey
+    from jobacct.collector.service.health.survey import settings_anyhow, survey
     from jobacct.collector.service.health.verdict import Verdict
 
-    findings: list[Verdict] = []
-    if not args.health:
+    if args.health:
+        settings, findings = settings_anyhow(read_settings, patience_s)
+    else:
         from jobacct.collector.launch.doctor import check_host
 
-        findings += (Verdict(c.topic, "ok" if c.ok else "absent", c.detail, c.fix) for c in check_host(settings))
+        settings = read_settings()
+        findings = [Verdict(c.topic, "ok" if c.ok else "absent", c.detail, c.fix) for c in check_host(settings)]
     findings += check_file(file_named(vars(args)), settings)
     findings += survey(settings, service_required=args.health, ask_hub=not args.no_hub, patience_s=patience_s)
     if args.json:

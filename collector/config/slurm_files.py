@@ -51,8 +51,14 @@ def read_values(path: str) -> dict[str, str]:
 
 def read_plugstack(path: str) -> list[str]:
     """The SPANK plugins that a plugstack.conf names. Slurm takes a missing file for an empty one."""
-    lines = (line.split() for line, _ in _lines(path, {}, [], None)) if os.path.exists(path) else ()
-    return [words[1] for words in lines if len(words) > 1]
+    files, plugins = [path], []
+    for file in filter(os.path.isfile, files):
+        for words in (line.partition("#")[0].split() for line in read_text(file, 16).split("\n")):
+            if words[1:] and words[0].lower() == "include" and len(files) < _MOST_FILES:
+                files += _expand(os.path.join(os.path.dirname(file), words[1]))
+            else:
+                plugins += words[1:2]
+    return plugins
 
 
 def _read_pairs(path: str, release: str | None) -> _Pairs:

@@ -146,10 +146,10 @@ class Courier:
         self._settled += 1
 
 
-def count_ended(outbox: Outbox) -> int:
+def count_ended(markers: list[Marker]) -> int:
     """A step that runs has a marker too."""
     count = 0
-    for uid, steps in itertools.groupby(sorted({marker[:2] for marker in outbox.markers()}), lambda step: step[0]):
+    for uid, steps in itertools.groupby(sorted({marker[:2] for marker in markers}), lambda step: step[0]):
         names = Store(place_to_write(uid)).ended_names()
         count += sum(name in names for _, name in steps)
     return count

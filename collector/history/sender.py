@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.history import journal
-from jobacct.collector.history.courier import Courier
+from jobacct.collector.history.courier import Courier, count_ended
 from jobacct.collector.history.delivery import Destination
 from jobacct.collector.history.journal import Policy
 from jobacct.collector.history.outbox import Outbox
@@ -32,20 +32,22 @@ class Sender:
         return {kind: Courier(*way, self._running, self._warn, self._lasting) for kind, way in ways.items()}
 
     def redirect(self, policy: Policy) -> None:
-        """The steps that run go to the new destinations, and those that wait follow theirs to where it has moved."""
+        """The steps that run go to the new destinations, and those that wait follow theirs to what has replaced it."""
         if policy == self._policy:
             return
         earlier, self._couriers, self._policy = self._couriers, self._couriers_for(policy), policy
         running = self._running.copy()  # before the markers are listed, so that a step that ends now is in one of them
         for courier in earlier.values():
             courier.stop()
+        dropped = [courier for kind, courier in earlier.items() if kind not in self._couriers]
         for kind, courier in self._couriers.items():
             try:
                 for step in running:
                     with courier.outbox.marking(*step):
                         pass
-                if kind in earlier and earlier[kind].outbox.folder != courier.outbox.folder:
-                    courier.outbox.take(earlier[kind].outbox.markers())
+                for old in [earlier[kind]] if kind in earlier else dropped:
+                    if old.outbox.folder != courier.outbox.folder:
+                        courier.outbox.take(old.outbox.markers())
             except (OSError, JobacctError) as error:
                 self._warn(f"some earlier steps may not reach {courier.destination.name}: {error}")
         self.send()
@@ -81,7 +83,7 @@ class Sender:
     def unsent(self, destination: str) -> int | None:
         """How many ended steps wait for the "spool" or the "hub". None if there is no such destination."""
         courier = self._couriers.get(destination)
-        return len({marker[:2] for marker in courier.pending()}) if courier else None
+        return count_ended(courier.pending()) if courier else None
 
     def refused(self, destination: str) -> int | None:
         courier = self._couriers.get(destination)

@@ -21,28 +21,36 @@ from jobacct.collector.service.endpoint import Endpoint
 _SHARED = ("slice", "slurm_conf", "history", "freq", "tracker", "memory_peak", "filesystems", "network")
 NEED_RESTART = (*_SHARED, *(key for key in OPTIONS if key.startswith(("energy", "rapl", "hwmon", "ipmi", "gpu"))))
 _HUBS_OWN = ("hub_listen", "hub_dir", "hub_staff", "hub_details_days", "hub_max_age_days")
+_READING_S = 3
 
 log = logging.getLogger(__name__)
+
+
+def _log_fault(error: Exception) -> None:
+    log.error("%s", describe_fault(error))
 
 
 class Control:
     def __init__(self, service: Service, settings: Settings, read_settings: Callable[[], Settings]) -> None:
         """`settings` are as they were read, before the service fitted them to this node."""
         self._service, self._first, self._read_settings = service, settings, read_settings
-        self._worker = Worker("control", lambda error: log.error("%s", describe_fault(error)))
+        # Two, so that a file that hangs does not make the service look dead.
+        self._reader, self._teller = (Worker(name, _log_fault) for name in ("reload", "status"))
+        self._comparison: list[Pair] = []
         self._began_s = time.monotonic()
         self.endpoint = Endpoint(service)
         self.endpoint.configure(settings)
 
     def obey(self, event: str, connection: socket.socket | None) -> None:
         """Returns at once. A signal's request has no connection."""
-        self._worker.submit(lambda: self._answer(self._reload if event == "reload" else self._status, connection))
+        worker, fields_of = (self._reader, self._reload) if event == "reload" else (self._teller, self._status)
+        worker.submit(lambda: self._answer(fields_of, connection))
 
     def _answer(self, fields_of: Callable[[], Iterator[Pair]], connection: socket.socket | None) -> None:
         try:
             fields = list(fields_of())
-        except JobacctError as error:
-            log.error("%s", cause := f"the service keeps its old settings: {error}")
+        except Exception as error:
+            log.error("%s", cause := f"the service keeps its old settings: {describe_fault(error)}")
             if connection:
                 replies.refuse(connection, "unavailable", cause)
         else:
@@ -87,9 +95,13 @@ class Control:
         yield "refused", service.sender.refused("hub")
         if latest:
             yield from (("tracker", latest.quality.tracker), ("tracker_reason", latest.quality.tracker_reason))
+        self._reader.submit(self._compare)
+        yield from self._comparison if self._reader.wait(_READING_S) else [("bad_settings", "reading its files hangs")]
+
+    def _compare(self) -> None:
         try:
             now, later = self._differences(self._read_settings())
         except JobacctError as error:
-            yield "bad_settings", str(error)
+            self._comparison = [("bad_settings", str(error))]
         else:
-            yield from (("needs_reload", ",".join(now) or None), ("needs_restart", ",".join(later) or None))
+            self._comparison = [("needs_reload", ",".join(now) or None), ("needs_restart", ",".join(later) or None)]

@@ -40,12 +40,12 @@ def ask_service(event: str, patience_s: float) -> dict[str, str]:
         try:
             connection.send(pack_fields([("event", event)]))
             reply = dict(unpack_fields(connection.recv(LARGEST)))
+        except ConnectionError as error:
+            raise NoServiceError from error
         except OSError as error:
             raise UnavailableError(f"the node service gave no answer within {patience_s:g} s", RESTART) from error
     if reply.get("error") == "unavailable":
         raise UnavailableError(reply["message"])
-    if reply.get("error"):  # it does not know the event
+    if reply.get("status") != "ok":  # it does not know the event
         raise OlderServiceError
-    if reply.get("status") != "ok":
-        raise UnavailableError("the node service hung up with no answer", "see 'journalctl -u jobacct'")
     return reply

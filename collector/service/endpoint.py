@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from jobacct.collector.config import Settings
-from jobacct.collector.core.errors import JobacctError
 from jobacct.collector.service.daemon import Service
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class Endpoint:
         self._close()  # first, as the new address may have the same port
         try:
             self._open(settings.metrics, access)
-        except JobacctError:
+        except Exception:
             if earlier and address:
                 self._open((address[0], earlier.port), earlier.access)
                 self._address = address

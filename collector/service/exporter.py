@@ -35,10 +35,9 @@ class Exporter:
             self._host, self._is_local = address[0], ipaddress.ip_address(resolved[0]).is_loopback
             self.guard_with(access)
             self._socket = socket.create_server(resolved, family=family, backlog=128)
-        except OSError as error:
-            raise UnavailableError(
-                f"cannot serve metrics on {address[0]}:{address[1]}: {error.strerror}; choose another --metrics"
-            ) from error
+        except (OSError, UnicodeError) as error:
+            cause = f"cannot serve metrics on {address[0]}:{address[1]}: {getattr(error, 'strerror', error)}"
+            raise UnavailableError(cause, "choose another --metrics") from error
         self.port: int = self._socket.getsockname()[1]
         self._pages = {view: _Page(collector) for view, collector in collectors.items()}
         self._room = threading.Semaphore(_MOST_AT_ONCE)

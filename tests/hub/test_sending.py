@@ -23,6 +23,7 @@ from jobacct.collector.history.hub_address import HubAddress
 from jobacct.collector.history.hub_client import HubClient
 from jobacct.collector.history.hub_delivery import HubDelivery
 from jobacct.collector.history.journal import Policy, policy_from, policy_of
+from jobacct.collector.history.outbox import Outbox
 from jobacct.collector.history.sender import Sender
 from jobacct.collector.history.spool_delivery import SpoolDelivery
 from jobacct.collector.history.untrusted import call_as_user
@@ -236,7 +237,7 @@ def test_a_marker_is_on_the_disk_before_its_record(monkeypatch):
 
 def test_a_step_that_a_restart_cut_short_is_sent(stand_in, monkeypatch):
     HistoryWriter(POLICY).started(running(step("1")))
-    assert (send(), stand_in.jobs) == ((1, []), [])
+    assert (send(), stand_in.jobs, len(Outbox.of_hub().markers())) == ((0, []), [], 1)
     monkeypatch.setattr(journal.procfs, "boot_id", lambda: "the next")
     assert (send(), [record["state"] for record in stand_in.records]) == ((0, []), ["LOST"])
 

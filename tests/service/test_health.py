@@ -35,13 +35,22 @@ def health(*options):
     return check("--health", *options)
 
 
+@pytest.fixture
+def no_wait(monkeypatch):
+    """For a service that is not running to come back."""
+    status = node._status
+    monkeypatch.setattr(node, "_status", lambda patience_s, may_be_restarting: status(patience_s, False))
+
+
 def users_status():
     *start, program = as_nobody()
     same_node = f"JOBACCT_STATE_DIR={os.environ['JOBACCT_STATE_DIR']}"
-    return subprocess.run([*start, same_node, program, "doctor", "--health"], capture_output=True).returncode
+    return subprocess.run(
+        [*start, same_node, program, "doctor", "--health", "--timeout=0.5"], capture_output=True
+    ).returncode
 
 
-def test_the_status_follows_the_service(top, daemon):
+def test_the_status_follows_the_service(top, daemon, no_wait):
     assert health() == (1, {"service": "fault: the node service is not running", "disk": mock.ANY, "slurm": mock.ANY})
     status, found = check()
     assert (status, found["service"].split(":")[0], found["tracker bpf"][:2]) == (0, "absent", "ok")
@@ -85,7 +94,9 @@ def test_what_may_hit_every_node_warns_and_drains_none(top, daemon, tmp_path, mo
     assert (status, found["spool"]) == (0, "warning: it does not answer within 0.5 s")
 
 
-def test_a_file_that_users_cannot_read_hides_the_spool_from_them_and_both_sides_are_told(tmp_path, monkeypatch):
+def test_a_file_that_users_cannot_read_hides_the_spool_from_them_and_both_sides_are_told(
+    tmp_path, monkeypatch, no_wait
+):
     (config := Path(os.environ["JOBACCT_CONFIG"])).write_text(f'spool = "{tmp_path}"')
     assert "configuration file" not in health()[1]
     config.chmod(0o600)
@@ -112,12 +123,12 @@ def test_a_service_that_does_not_know_the_question_is_of_an_older_release(state_
 
 
 @pytest.fixture
-def site(tmp_path, monkeypatch):
+def site(tmp_path, monkeypatch, no_wait):
     """Slurm's files with the real plugins, and a slurmd that only tells its release."""
     (tmp_path / "bin").mkdir()
     (tmp_path / "conf.d").mkdir()
     subprocess.run(["cp", "-r", built_plugins(), tmp_path / "plugins"], check=True)
-    (tmp_path / "plugstack.conf").write_text("# jobacct.so\ninclude conf.d/*.conf\n")
+    (tmp_path / "plugstack.conf").write_text("# jobacct.so\ninclude missing.conf\ninclude conf.d/*.conf\n")
     (tmp_path / "conf.d/a.conf").write_text(f"required other.so\noptional {SPANK} wait_ms=5\n")
     lines = [f"PluginDir=/none:{tmp_path}/plugins", "JobAcctGatherType=jobacct_gather/jobacct", "NodeName=n1 CPUs=1"]
     (tmp_path / "slurm.conf").write_text("\n".join([*lines, "AcctGatherEnergyType=acct_gather_energy/jobacct\n"]))
@@ -158,11 +169,21 @@ def test_a_slurm_whose_jobs_the_service_cannot_see_is_a_fault(site, monkeypatch)
     assert "cgroup v1" in health()[1]["slurm"]
 
 
-@pytest.mark.parametrize(
-    ("disk", "level"),
-    [({}, "ok"), ({"f_bavail": 9}, "warning"), *(({key: 0}, "fault") for key in ("f_bfree", "f_ffree"))],
-)
-def test_the_disk(disk, level):
-    fields = {"f_frsize": 4096, "f_bavail": 10**6, "f_bfree": 10**6, "f_files": 9, "f_ffree": 9, "f_flag": 0}
-    with mock.patch("os.statvfs", return_value=mock.Mock(**fields | disk)):
-        assert [finding.level for finding in node.check_disk()] == [level]
+def test_a_restart_or_a_mistake_in_the_file_drains_no_node(daemon):
+    daemon.launch()
+    assert health("--timeout=120")[0] == 0
+    daemon.wait_until_ready()
+    Path(os.environ["JOBACCT_CONFIG"]).write_text('spol = "x"')
+    status, found = health()
+    assert (status, "spol" in found["configuration file"], "spol" in found["configuration"]) == (0, True, True)
+
+
+def test_the_disk():
+    def level():
+        return [finding.level for finding in node.check_disk()]
+
+    assert level() == ["ok"]
+    with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=9)):
+        assert level() == ["warning"]
+    with mock.patch("tempfile.TemporaryFile", lambda dir: open("/dev/full", "wb")):
+        assert level() == ["fault"]

@@ -8,8 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from jobacct.collector.config import load_settings
+from jobacct.collector.history.journal import policy_of
 from jobacct.collector.history.outbox import Outbox
-from tests.support.history import jobacct
+from jobacct.collector.history.sender import Sender
+from jobacct.collector.history.writer import HistoryWriter
+from tests.support.history import jobacct, running, step
 from tests.support.service import Daemon, MockStep, ended_job, fetch, jobs_in
 from tests.support.steps import PATIENCE_S, near, wait_until
 from tests.support.workloads import MIB, workload
@@ -55,6 +59,8 @@ def test_records_that_wait_follow_the_spool_folder_to_its_new_place(top, daemon,
     daemon.process.send_signal(signal.SIGHUP)
     assert in_spool(tmp_path, spool, 1).state == "COMPLETED"
     assert Outbox.of_spool(f"{tmp_path}/away").markers() == []
+    HistoryWriter(policy_of(load_settings({}))).started(running(step("roots-own-run")))
+    wait_until(lambda: Sender(policy_of(load_settings({})), pytest.fail).unsent("spool") == 0, "none to wait")
     assert wait_until(lambda: daemon.metric("jobacct_service_spool_delivery_time_seconds")) > 1e9
 
 
@@ -97,6 +103,7 @@ def test_the_metrics_move_and_close_and_stay_if_the_new_port_is_taken(top, state
         assert port_in(reload(f'metrics = ":{port}"\nmetrics_open = true')) == port
         with socket.create_server(("127.0.0.1", 0)) as taken:
             assert "cannot serve metrics" in reload(f'metrics = ":{taken.getsockname()[1]}"').err
+        assert "cannot serve metrics" in reload('metrics = "a..b:9306"').err
         assert 'jobid="1"' in fetch(url)
         assert "no metrics are served" in reload("").out
         with pytest.raises(OSError, match="refused"):

@@ -36,7 +36,7 @@ def check_spool(folder: str) -> Iterator[Verdict]:
 
 def check_outbox(kind: str, outbox: Outbox) -> Iterator[Verdict]:
     """A busy node often has a record on its way, so the sign of trouble is that none has arrived for a while."""
-    waiting, delivered = count_ended(outbox), outbox.delivered_unix_s()
+    waiting, delivered = count_ended(outbox.markers()), outbox.delivered_unix_s()
     age_s = None if delivered is None else max(time.time() - delivered, 0)
     last = "nothing has been delivered yet" if age_s is None else f"the last delivery was {format_seconds(age_s)} ago"
     is_stalled = waiting and (age_s is None or age_s > _STALLED_S)

@@ -1,8 +1,10 @@
 """The checks of the node service, and of the disk that it writes."""
 
-import contextlib
 import glob
 import os
+import shutil
+import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 
@@ -27,16 +29,28 @@ def is_deployed() -> bool:
 def check_service(settings: Settings, expected: bool, patience_s: float) -> tuple[Status, list[Verdict]]:
     """The status is empty unless the service gave one, which it does only to root."""
     try:
-        if os.geteuid():
-            connect(service_socket(), patience_s).close()
+        if not (status := _status(patience_s, may_be_restarting=expected)):
             return {}, [Verdict("service", "ok", "it listens; only root can ask how it is")]
-        status = ask_service("status", patience_s)
     except OlderServiceError as error:
         return {}, [Verdict("service", "ok", "it answers"), Verdict("version", "warning", error.cause, error.fix)]
     except UnavailableError as error:
         is_absent = isinstance(error, NoServiceError) and not expected
         return {}, [Verdict("service", "absent" if is_absent else "fault", error.cause, error.fix)]
     return status, list(_findings(status, settings))
+
+
+def _status(patience_s: float, may_be_restarting: bool) -> Status:
+    deadline = time.monotonic() + patience_s
+    while True:
+        try:
+            if not os.geteuid():
+                return ask_service("status", patience_s)
+            connect(service_socket(), patience_s).close()
+            return {}
+        except NoServiceError:
+            if not may_be_restarting or time.monotonic() > deadline:
+                raise
+        time.sleep(0.1)
 
 
 def _findings(status: Status, settings: Settings) -> Iterator[Verdict]:
@@ -50,6 +64,9 @@ def _findings(status: Status, settings: Settings) -> Iterator[Verdict]:
     if refused := int(status.get("refused", 0)):
         cause = f"records that the hub has refused, and that only this node keeps: {refused:,}"
         yield Verdict("hub refusals", "warning", cause, "see 'journalctl -u jobacct'; then run 'jobacct hub --import'")
+    if status["watching"] == "0":
+        cause = "the service polls for Slurm's cgroups, so it may miss steps: the slice is missing, or inotify is full"
+        yield Verdict("cgroups", "warning", cause, "check the setting slice, and fs.inotify.max_user_watches")
     if status.get("tracker", "bpf") != "bpf" and settings.tracker == "auto":
         cause = f"the latest step was followed by {status['tracker']}: {clipped(status.get('tracker_reason', ''), 300)}"
         yield Verdict("steps", "warning", cause, "'jobacct doctor' says what the bpf tracker lacks")
@@ -75,14 +92,16 @@ def check_file(path: str | None, settings: Settings) -> Iterator[Verdict]:
 
 
 def check_disk() -> Iterator[Verdict]:
-    """Nothing, until there is a history."""
-    with contextlib.suppress(FileNotFoundError):
-        disk = os.statvfs(folder := system_state_dir())
-        room, has_inodes = disk.f_bavail * disk.f_frsize, disk.f_ffree or not disk.f_files
-        if disk.f_flag & os.ST_RDONLY:
-            yield Verdict("disk", "fault", f"{folder} is read-only, so a reboot loses new records", "see dmesg for why")
-        elif not (disk.f_bfree and has_inodes):
-            yield Verdict("disk", "fault", f"{folder} is full, so a reboot loses new records", "make room there")
-        else:
-            level: Level = "warning" if room < _LITTLE_ROOM else "ok"
-            yield Verdict("disk", level, f"{format_bytes(room)} is free for {folder}", "make room there")
+    """By writing, since a file system may refuse even root while it still counts blocks as free."""
+    if os.geteuid() or not os.path.isdir(folder := system_state_dir()):
+        return
+    try:
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            trial.write(bytes(64 << 10))
+    except OSError as error:
+        cause = f"{folder} cannot be written ({error.strerror}), so a reboot loses new records"
+        yield Verdict("disk", "fault", cause, "make room there, or mend its file system")
+    else:
+        room = shutil.disk_usage(folder).free
+        level: Level = "warning" if room < _LITTLE_ROOM else "ok"
+        yield Verdict("disk", level, f"{format_bytes(room)} is free for {folder}", "make room there")

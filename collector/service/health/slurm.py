@@ -72,7 +72,7 @@ def _installed(conf: str, values: dict[str, str]) -> _Slurm:
             f"'{program} -V' names no release: {clipped(done.stderr.strip(), 300)}", "mend Slurm's installation"
         )
     prefix = glob.escape(os.path.dirname(os.path.dirname(os.path.realpath(program))))
-    own = [*glob.glob(f"{prefix}/lib*/slurm"), *glob.glob(f"{prefix}/lib/*/slurm-wlm")]
+    own = [*glob.glob(f"{prefix}/lib*/slurm"), *glob.glob(f"{prefix}/lib/*/slurm*")]
     return _Slurm(match[1], values["plugindir"].split(":") if "plugindir" in values else own)
 
 
@@ -91,6 +91,8 @@ def _why_unseen(conf: str, values: dict[str, str]) -> Verdict | None:
 
 def _plugin(topic: str, name: str, slurm: _Slurm, command: str) -> Verdict:
     fix = f"make it again with 'jobacct {command} --output ...'"
+    if not (slurm.folders or os.path.isabs(name)):
+        return Verdict(topic, "warning", f"Slurm's folder of plugins was not found, nor {name}", "set PluginDir")
     if not (path := next(filter(os.path.isfile, (os.path.join(at, name) for at in slurm.folders or [""])), None)):
         where = "" if os.path.isabs(name) else f" from {':'.join(slurm.folders)}"
         return Verdict(topic, "fault", f"Slurm's configuration names {name}, which is missing{where}", fix)

@@ -7,7 +7,7 @@ from functools import partial
 
 from jobacct.collector.config import Settings
 from jobacct.collector.config.load import changed
-from jobacct.collector.core.errors import describe_fault
+from jobacct.collector.core.errors import JobacctError, describe_fault
 from jobacct.collector.history.hub_address import HubAddress
 from jobacct.collector.history.outbox import Outbox
 from jobacct.collector.host.worker import Worker
@@ -38,6 +38,20 @@ def survey(settings: Settings, service_required: bool, ask_hub: bool, patience_s
     if not os.geteuid():
         checks |= {f"{kind} outbox": partial(delivery.check_outbox, kind, box) for kind, box in outboxes.items()}
     yield from _together(checks, patience_s)
+
+
+def settings_anyhow(read: Callable[[], Settings], patience_s: float) -> tuple[Settings, list[Verdict]]:
+    """Or the defaults. A mistake in the file is on every node at once, and the service runs on with what it has."""
+    found = [Settings()]
+
+    def check() -> Iterator[Verdict]:
+        try:
+            found.append(read())
+        except JobacctError as error:
+            yield Verdict("configuration file", "warning", error.cause, error.fix or "mend the file")
+
+    verdicts = list(_together({"configuration file": check}, patience_s))
+    return found[-1], verdicts
 
 
 def _together(checks: dict[str, _Check], patience_s: float) -> Iterator[Verdict]:
