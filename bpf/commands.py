@@ -36,10 +36,9 @@ def _address(data: Any) -> int:
 
 
 def make_ring(size: int) -> int:
-    with room_to_lock():
-        return _bpf(
-            _MAP_CREATE, ffi.new("struct map_create *", {"type": _RINGBUF, "entries": size, "name": b"jobacct_ring"})
-        )
+    return _bpf(
+        _MAP_CREATE, ffi.new("struct map_create *", {"type": _RINGBUF, "entries": size, "name": b"jobacct_ring"})
+    )
 
 
 def run(program_fd: int, arguments: Sequence[int]) -> int:

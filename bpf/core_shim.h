@@ -147,10 +147,9 @@ enum cgroup_subsys_id { memory_cgrp_id = 1 };
 #define PER_CPU_VALUE(name, value_type) MAP(name, 6, uint32_t, value_type, 1, 0)
 #define MAPPED_ARRAY(name, value_type, entries) MAP(name, 2, uint32_t, value_type, entries, 1024 /* MMAPABLE */)
 
-struct ring { int (*type)[27]; int (*max_entries)[65536]; };
+/* loader.py gives it the model of a ring. Given one here, libbpf 0.3 would close descriptor 0 whenever a load failed. */
 #define RING_ARRAY(name, entries) \
-	struct { int (*type)[12]; int (*max_entries)[entries]; int (*key_size)[4]; int (*value_size)[4]; \
-		 struct ring *values[]; } name SEC(".maps");
+	struct { int (*type)[12]; int (*max_entries)[entries]; int (*key_size)[4]; int (*value_size)[4]; } name SEC(".maps");
 
 #define LOOKUP(map, key) bpf_map_lookup_elem(&map, key)
 #define INSERT(map, key, value) bpf_map_update_elem(&map, key, value, 1 /* BPF_NOEXIST */)

@@ -5,7 +5,7 @@ struct bpf_object;
 struct bpf_program;
 struct bpf_map;
 struct ring_buffer;
-struct bpf_object_open_opts;
+struct bpf_object_open_opts { size_t sz; const char *object_name; };
 
 void *libbpf_set_print(void *printer);
 long libbpf_get_error(const void *pointer);
@@ -19,6 +19,8 @@ int bpf_program__set_autoload(struct bpf_program *program, bool autoload);
 int bpf_program__set_attach_target(struct bpf_program *program, int target_fd, const char *function);
 int bpf_program__fd(const struct bpf_program *program);
 int bpf_map__fd(const struct bpf_map *map);
+int bpf_map__reuse_fd(struct bpf_map *map, int fd);
+int bpf_map__set_inner_map_fd(struct bpf_map *map, int fd);
 int bpf_map__set_max_entries(struct bpf_map *map, uint32_t entries);
 
 int bpf_map_lookup_elem(int fd, const void *key, void *value);
@@ -58,3 +60,7 @@ struct prog_load {
 	uint32_t interface, attach_type;
 };
 struct prog_run { uint32_t fd, unused[9], context_size, unused_size; uint64_t context; };
+
+/* The starts of bpf_prog_info and bpf_map_info. */
+struct prog_info { uint32_t unused[13], maps; uint64_t map_ids; };
+struct map_info { uint32_t unused[6]; char name[16]; };

@@ -2,13 +2,16 @@
 
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from jobacct.bpf import _ffi
 
-__all__ = ["BpfError", "check", "describe", "ffi", "library", "object_id"]
+__all__ = ["BpfError", "check", "describe", "ffi", "library", "maps_of", "object_id"]
 
 ffi: Any = _ffi.ffi
+
+_MOST_MAPS = 64  # that the kernel lets a program use
 
 
 class BpfError(Exception):
@@ -57,8 +60,25 @@ def check(result: int, action: str) -> int:
     return result
 
 
+def _describe_into(fd: int, info: Any, size: int) -> None:
+    check(library().bpf_obj_get_info_by_fd(fd, info, ffi.new("uint32_t *", size)), "identify a BPF object")
+
+
 def object_id(fd: int) -> int:
     """The kernel's id for a map, program or link. All three descriptions start with a type and the id."""
-    info = ffi.new("uint32_t[2]")
-    check(library().bpf_obj_get_info_by_fd(fd, info, ffi.new("uint32_t *", 8)), "identify a BPF object")
+    _describe_into(fd, info := ffi.new("uint32_t[2]"), 8)
     return int(info[1])
+
+
+def maps_of(program_fd: int) -> Iterator[tuple[str, int]]:
+    """The name of each map that it uses, and a descriptor that lasts until the next."""
+    ids = ffi.new("uint32_t[]", _MOST_MAPS)
+    program = ffi.new("struct prog_info *", {"maps": len(ids), "map_ids": int(ffi.cast("uintptr_t", ids))})
+    _describe_into(program_fd, program, ffi.sizeof(program[0]))
+    for number in ids[0 : program.maps]:
+        fd = check(library().bpf_map_get_fd_by_id(number), "open a map")
+        try:
+            _describe_into(fd, info := ffi.new("struct map_info *"), ffi.sizeof("struct map_info"))
+            yield os.fsdecode(ffi.string(info.name)), fd
+        finally:
+            os.close(fd)

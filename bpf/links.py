@@ -4,7 +4,8 @@ import errno
 import os
 import time
 
-from jobacct.bpf.libbpf import ffi, library
+from jobacct.bpf.libbpf import BpfError, ffi, library
+from jobacct.bpf.loader import load_again
 from jobacct.bpf.registry import Registry, open_by_id
 
 _DETACHING_S = 5
@@ -38,15 +39,29 @@ class Links:
 
     def _link(self, name: str, shared_id: int | None) -> bool:
         fd = None if shared_id is None else open_by_id(name, shared_id)
-        deadline = time.monotonic() + _DETACHING_S
+        program, deadline = self._fds[name.replace("link:", "prog:")], time.monotonic() + _DETACHING_S
         while fd is None or fd < 0:
-            fd = self._lib.bpf_raw_tracepoint_open(ffi.NULL, self._fds[name.replace("link:", "prog:")])
+            fd = self._lib.bpf_raw_tracepoint_open(ffi.NULL, program)
+            if fd < 0 and ffi.errno == errno.ENOENT:
+                fd = self._link_anew(name.partition(".")[2], program)
             if fd < 0:  # the last holder's link has lost its id before it leaves the hook
                 if ffi.errno not in (errno.EBUSY, errno.EEXIST) or time.monotonic() > deadline:
                     return False
                 time.sleep(0.002)
         self._fds[name] = fd
         return True
+
+    def _link_anew(self, name: str, spent_fd: int) -> int:
+        """The link alone holds the new program."""
+        try:
+            program = load_again(name, spent_fd)
+        except BpfError:
+            ffi.errno = errno.ENOENT
+            return -1
+        try:
+            return int(self._lib.bpf_raw_tracepoint_open(ffi.NULL, program))
+        finally:
+            os.close(program)
 
     def detach(self, group: str) -> None:
         self.attached.discard(group)

@@ -5,15 +5,16 @@ import functools
 import os
 import re
 import zlib
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, Protocol
 
 from jobacct.bpf import commands, kernel_types, places
 from jobacct.bpf.closing import close_all
-from jobacct.bpf.libbpf import BpfError, check, describe, ffi, library
+from jobacct.bpf.libbpf import BpfError, check, describe, ffi, library, maps_of
 from jobacct.bpf.places import CALLED, FUNCTIONS, GROUPS, TRACEPOINTS, TRAFFIC_GROUPS
 
 _TRACE_ITER = 28
+_MODEL_RING_BYTES = 1 << 16
 _TREE_HOOKS = ("free", "exit", "exec", "move", "fork")
 _BATCH_MAPS = ("tallies", "tallies_pool", "sightings", "sightings_pool")
 
@@ -80,67 +81,101 @@ class LibbpfLoader:
             signs = kernel_types.names_among(*places.SIGNS)
             tries = _tries(signs, places.wanted_here(signs, not commands.forbids_fentry()))
             try:
-                return self._load_first(tries)
+                return self._load_first(tries, signs)
             except _UnreadableTypesError:
-                return kernel_types.with_old_kinds(lambda: self._load_first(tries))
+                return kernel_types.with_old_kinds(lambda: self._load_first(tries, signs))
 
-    def _load_first(self, tries: list[_Try]) -> dict[str, int]:
+    def _load_first(self, tries: list[_Try], signs: set[str]) -> dict[str, int]:
         for name, wanted in tries[:-1]:
             try:
-                return self._load(self._objects[name], wanted)
+                return self._load(self._objects[name], wanted, signs)
             except _UnreadableTypesError:
                 raise
             except BpfError:
                 continue
-        return self._load(self._objects[tries[-1][0]], tries[-1][1])
+        return self._load(self._objects[tries[-1][0]], tries[-1][1], signs)
 
-    def _load(self, code: bytes, wanted: frozenset[str]) -> dict[str, int]:
+    def _load(self, code: bytes, wanted: frozenset[str], signs: set[str]) -> dict[str, int]:
         lib = library()
-        opened = lib.bpf_object__open_mem(code, len(code), ffi.NULL)
-        if error := lib.libbpf_get_error(opened):  # before 1.0, the pointer itself is the error
-            raise BpfError(f"libbpf cannot read the BPF object ({describe(error)})", "JOBACCT_BPF_LOG=1 shows why")
         fds: dict[str, int] = {}
-
-        def program(name: str) -> Any:
-            return lib.bpf_object__find_program_by_name(opened, f"jobacct_{name}".encode())
-
-        def map_named(name: str) -> Any:
-            return lib.bpf_object__find_map_by_name(opened, name.encode())
-
-        def exists(name: str) -> bool:
-            place = (TRACEPOINTS | FUNCTIONS)[name]
-            return bool(program(name) and lib.bpf_program__set_attach_target(program(name), 0, place.encode()) == 0)
-
-        with ExitStack() as undo:
+        with closing(_Object(code)) as opened, ExitStack() as undo:
             undo.callback(close_all, fds)
-            try:
-                if lib.bpf_program__set_attach_target(program("exit"), 0, b"sched_process_exit"):
-                    raise _UnreadableTypesError("libbpf cannot read this kernel's BTF", "upgrade libbpf")
-                chosen = places.choose(wanted, exists)
-                for name in filter(program, (*TRACEPOINTS, *FUNCTIONS, *CALLED)):
-                    lib.bpf_program__set_autoload(program(name), name in chosen)
-                for name in () if "sweep" in chosen else filter(map_named, _BATCH_MAPS):
-                    lib.bpf_map__set_max_entries(map_named(name), 1)
-                if (error := lib.bpf_object__load(opened)) < 0:
-                    raise _refusal(-error)
-                for name in filter(map_named, ("watches", "cgroups", "rings", "layouts", "filesystems")):
-                    fds[f"map:{name}"] = os.dup(lib.bpf_map__fd(map_named(name)))
-                for name in _TREE_HOOKS:
-                    link = lib.bpf_raw_tracepoint_open(ffi.NULL, lib.bpf_program__fd(program(name)))
-                    fds[f"link:{name}"] = check(link, f"attach the {name} hook")
-                for name in sorted(chosen):
-                    fd = lib.bpf_program__fd(program(name))
-                    if name != "peaks":
-                        group = next((f"{group}." for group, names in GROUPS.items() if name in names), "")
-                        fds[f"prog:{group}{name}"] = os.dup(fd)
-                    elif (link := lib.bpf_raw_tracepoint_open(ffi.NULL, fd)) >= 0:
-                        fds["link:peaks"] = link
-                iterator = lib.bpf_link_create(lib.bpf_program__fd(program("living")), 0, _TRACE_ITER, ffi.NULL)
-                fds["link:living"] = check(iterator, "attach the task iterator")
-            finally:
-                lib.bpf_object__close(opened)
+            if not opened.aim("fork", places.fork_tracepoint(signs)):
+                raise _UnreadableTypesError("libbpf cannot read this kernel's BTF", "upgrade libbpf")
+            chosen = places.choose(wanted, lambda name: opened.aim(name, (TRACEPOINTS | FUNCTIONS)[name]))
+            for name in () if "sweep" in chosen else filter(opened.map, _BATCH_MAPS):
+                lib.bpf_map__set_max_entries(opened.map(name), 1)
+            opened.load({*_TREE_HOOKS, "living", *chosen})
+            for name in filter(opened.map, ("watches", "cgroups", "rings", "layouts", "filesystems")):
+                fds[f"map:{name}"] = os.dup(lib.bpf_map__fd(opened.map(name)))
+            for name in _TREE_HOOKS:
+                link = lib.bpf_raw_tracepoint_open(ffi.NULL, opened.program_fd(name))
+                fds[f"link:{name}"] = check(link, f"attach the {name} hook")
+            for name in sorted(chosen):
+                if name != "peaks":
+                    group = next((f"{group}." for group, names in GROUPS.items() if name in names), "")
+                    fds[f"prog:{group}{name}"] = os.dup(opened.program_fd(name))
+                elif (link := lib.bpf_raw_tracepoint_open(ffi.NULL, opened.program_fd(name))) >= 0:
+                    fds["link:peaks"] = link
+            iterator = lib.bpf_link_create(opened.program_fd("living"), 0, _TRACE_ITER, ffi.NULL)
+            fds["link:living"] = check(iterator, "attach the task iterator")
             undo.pop_all()
         return fds
+
+
+def load_again(name: str, spent_fd: int) -> int:
+    """A new program like this one, on the same maps.
+
+    Before "bpf: Allow trampoline re-attach for tracing and lsm programs" (5.13), one that has been detached
+    from a function cannot be attached again. Such a kernel has the scalar build.
+    """
+    with commands.room_to_lock(), closing(_Object(_compiled("scalar"))) as opened:
+        for map_name, fd in maps_of(spent_fd):
+            if not opened.map(map_name) or library().bpf_map__reuse_fd(opened.map(map_name), fd) < 0:
+                raise BpfError(f"cannot use the map {map_name} again")
+        opened.load({name})
+        return os.dup(opened.program_fd(name))
+
+
+class _Object:
+    """libbpf's hold on one build. A program or a map that the build lacks is null."""
+
+    def __init__(self, code: bytes) -> None:
+        self._lib = library()
+        name = ffi.new("char[]", b"jobacct")  # or the map of static variables would be named for an address
+        options = ffi.new("struct bpf_object_open_opts *", {"object_name": name})
+        options.sz = ffi.sizeof(options[0])
+        self._object = self._lib.bpf_object__open_mem(code, len(code), options)
+        if error := self._lib.libbpf_get_error(self._object):  # before 1.0, the pointer itself is the error
+            raise BpfError(f"libbpf cannot read the BPF object ({describe(error)})", "JOBACCT_BPF_LOG=1 shows why")
+
+    def _program(self, name: str) -> Any:
+        return self._lib.bpf_object__find_program_by_name(self._object, f"jobacct_{name}".encode())
+
+    def program_fd(self, name: str) -> int:
+        return int(self._lib.bpf_program__fd(self._program(name)))
+
+    def map(self, name: str) -> Any:
+        return self._lib.bpf_object__find_map_by_name(self._object, name.encode())
+
+    def aim(self, name: str, place: str) -> bool:
+        """Whether the build has the program, and the kernel its place."""
+        program = self._program(name)
+        return bool(program and self._lib.bpf_program__set_attach_target(program, 0, place.encode()) == 0)
+
+    def load(self, programs: set[str]) -> None:
+        for name in filter(self._program, (*_TREE_HOOKS, "living", *TRACEPOINTS, *FUNCTIONS, *CALLED)):
+            self._lib.bpf_program__set_autoload(self._program(name), name in programs)
+        if (model := commands.make_ring(_MODEL_RING_BYTES)) < 0:
+            raise _refusal(ffi.errno)
+        self._lib.bpf_map__set_inner_map_fd(self.map("rings"), model)
+        error = self._lib.bpf_object__load(self._object)
+        os.close(model)
+        if error < 0:
+            raise _refusal(-error)
+
+    def close(self) -> None:
+        self._lib.bpf_object__close(self._object)
 
 
 def _refusal(number: int) -> BpfError:

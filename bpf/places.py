@@ -81,6 +81,15 @@ def wanted_here(signs: Collection[str], allows_fentry: bool) -> set[str]:
     return wanted
 
 
+def fork_tracepoint(signs: Collection[str]) -> str:
+    """From 7.0 a program can be preempted, and the kernel then skips it for that CPU's other tasks.
+
+    The first of these fires under the scheduler's lock, where that cannot happen, but where only BPF's own allocator is
+    safe. Both fire in the parent, before the child runs.
+    """
+    return "sched_wakeup_new" if _ALLOCATOR in signs else "task_newtask"
+
+
 def choose(wanted: Collection[str], exists: Callable[[str], bool]) -> set[str]:
     def found(*names: str) -> set[str]:
         return {name for name in names if name in wanted and exists(name)}

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from jobacct.bpf.commands import make_ring
+from jobacct.bpf.commands import make_ring, room_to_lock
 from jobacct.bpf.libbpf import BpfError, check, ffi, library
 
 _BATCH = 4096
@@ -22,7 +22,8 @@ class Ring:
         self._on_record = on_record
         self._room = 0
         self._error: Exception | None = None
-        self._fd = check(make_ring(size), "make a ring buffer")
+        with room_to_lock():
+            self._fd = check(make_ring(size), "make a ring buffer")
         self._callback = ffi.callback("int(void *, void *, size_t)", self._receive)
         self._reader = lib.ring_buffer__new(self._fd, self._callback, ffi.NULL, ffi.NULL)
         if not self._reader:

@@ -23,7 +23,7 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
 #define ARGUMENT(index) number((void *)context[index])
 
-/* Not sched_process_fork, which io_uring's workers skip. */
+/* Not sched_process_fork, which io_uring's workers skip. places.py may choose another with the same first argument. */
 SEC("tp_btf/task_newtask") int jobacct_fork(uint64_t *context)
 {
 	thread_is_made(ARGUMENT(0));

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -187,6 +187,21 @@ def state_dir():
     """This test's own JOBACCT_STATE_DIR."""
     with _isolated() as state:
         yield state
+
+
+@pytest.fixture(scope="module")
+def hooks_kept_ready():
+    """In the guest, where each load takes seconds. The hook on every change still comes and goes."""
+    if not IN_GUEST:
+        yield
+        return
+    from jobacct.bpf.hooks import Hooks
+    from jobacct.bpf.loader import LibbpfLoader
+
+    with closing(Hooks(LibbpfLoader())) as hooks:
+        hooks.stay()
+        hooks.attach("calls", "rings", "sockets")
+        yield
 
 
 WARNED = pytest.StashKey()

@@ -28,6 +28,7 @@ def hooks():
     return contextlib.closing(Hooks(LibbpfLoader()))
 
 
+@pytest.mark.brief
 def test_hooks_are_shared_and_the_memory_hook_comes_and_goes(folder):
     changes = library().WATCH_CHANGES
     with hooks() as first:

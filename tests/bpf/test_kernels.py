@@ -36,6 +36,7 @@ def private(tmp_path, monkeypatch):
 @pytest.mark.full
 def test_the_hooks_load_at_the_first_try_and_leave_the_limit_on_locked_memory(private):
     lib, before = libbpf.library(), resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    stdin = os.fstat(0)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, small := (65536, 65536))
     try:
         with (
@@ -48,7 +49,7 @@ def test_the_hooks_load_at_the_first_try_and_leave_the_limit_on_locked_memory(pr
             assert hooks.follow_memory(lib.WATCH_CHANGES)
             record, _ = run_here(["sh", "-c", '[ "$(ulimit -l)" = 64 ]'])
         assert (record.state, record.quality.tracker, record.quality.notes) == ("COMPLETED", "bpf", [])
-        assert resource.getrlimit(resource.RLIMIT_MEMLOCK) == small
+        assert resource.getrlimit(resource.RLIMIT_MEMLOCK) == small and os.path.samestat(os.fstat(0), stdin)
     finally:
         resource.setrlimit(resource.RLIMIT_MEMLOCK, before)
 

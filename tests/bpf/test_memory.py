@@ -15,6 +15,8 @@ from jobacct.bpf.libbpf import ffi, library
 from jobacct.bpf.links import Links
 from jobacct.bpf.loader import LibbpfLoader
 from jobacct.cgroup.group import Cgroup
+from jobacct.collector.trackers.bpf_memory import WatchedMemory
+from jobacct.collector.trackers.table import Scope
 from tests.support import kernel
 from tests.support.leaks import alive, published
 from tests.support.memory_workloads import memory_workload
@@ -24,7 +26,8 @@ from tests.support.unprivileged import entering, own_cgroup
 from tests.support.workloads import MIB, WORKLOAD, workload
 
 BATCHES, CHANGES, OWN = library().WATCH_BATCHES, library().WATCH_CHANGES, library().WATCH_OWN_MEMCG
-BEST = (BATCHES if kernel.HAS_BATCH_POINTS else CHANGES) | OWN
+METHOD = BATCHES if kernel.HAS_BATCH_POINTS else CHANGES
+BEST = METHOD | OWN
 
 
 def mib(pages):
@@ -60,7 +63,10 @@ def watched(hooks, folder, *methods):
 
 
 @pytest.mark.guest
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 9))])
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(1, marks=pytest.mark.brief), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 9))],
+)
 def test_a_random_mix_agrees_between_the_methods_and_with_the_truth(hooks, seed):
     with (
         own_cgroup() as folder,
@@ -76,6 +82,7 @@ def test_a_random_mix_agrees_between_the_methods_and_with_the_truth(hooks, seed)
 
 
 @pytest.mark.guest
+@pytest.mark.brief
 def test_a_late_watch_starts_from_what_is_held_whatever_each_cpu_has_counted(hooks):
     """One CPU's counter has risen by 120 MiB, and the other's has fallen by as much."""
     hopper = """if True:
@@ -89,14 +96,20 @@ def test_a_late_watch_starts_from_what_is_held_whatever_each_cpu_has_counted(hoo
         print(flush=True)
         sys.stdin.read()
     """
-    with own_cgroup() as folder, started([*entering(folder), "python", "-SIc", hopper]):
+    with (
+        own_cgroup() as folder,
+        started([*entering(folder), "python", "-SIc", hopper]),
+        contextlib.closing(Cgroup(str(folder))) as cgroup,
+    ):
         held = int((folder / "memory.stat").read_text().split()[1]) / MIB
         for _ in range(2):  # the second finds the first's tally
             with watched(hooks, folder, BEST) as (watch,):
-                assert held > 30 and abs(mib(watch.anon_pages) - held) < 1 and abs(mib(watch.peak_pages) - held) < 1
+                (followed := WatchedMemory(hooks, watch, Scope(cgroup), None)).seed()
+                assert held > 30 and abs(mib(followed.level_pages) - held) < 1 and mib(watch.peak_pages) < held + 1
 
 
 @pytest.mark.guest
+@pytest.mark.brief
 def test_a_nested_memcg_counts_and_so_does_what_it_leaves_in_tmpfs(hooks):
     with own_cgroup() as folder, tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs:
         (folder / "cgroup.subtree_control").write_text("+memory")
@@ -118,7 +131,7 @@ def test_the_tallies_of_ended_steps_make_room_for_new_ones(private, monkeypatch)
             return getattr(library(), function)
 
         def bpf_object__load(self, opened):
-            for name in b"tallies", b"tallies_pool":
+            for name in (b"tallies", b"tallies_pool") * kernel.HAS_BATCH_POINTS:
                 library().bpf_map__set_max_entries(library().bpf_object__find_map_by_name(opened, name), 2)
             return library().bpf_object__load(opened)
 
@@ -128,18 +141,17 @@ def test_the_tallies_of_ended_steps_make_room_for_new_ones(private, monkeypatch)
         records = [run_here(workload("spike", 20))[0] for _ in range(5)]
         crowded, _ = run_here(["sh", "-c", '"$0" spike 20; sleep 1', WORKLOAD], ntasks=6)
     assert [record.quality.sources["memory.peak_bytes"] for record in records] == ["exact"] * 5
-    assert crowded.quality.sources["memory.peak_bytes"] == "sampled" and crowded.memory.peak_bytes > 19 * MIB
+    assert crowded.quality.sources["memory.peak_bytes"] == ("sampled" if kernel.HAS_BATCH_POINTS else "exact")
+    assert crowded.memory.peak_bytes > 19 * MIB
 
 
 @pytest.mark.guest
 @pytest.mark.full
-def test_a_step_with_its_own_memcg_leaves_the_hook_on_every_change_detached(private):
+def test_a_step_with_its_own_memcg_attaches_only_the_best_method(private):
     with running(workload("hold", 20)) as job:
         job.stdout.readline()
-        assert {name.partition(".")[0] for name in alive(published(private)) if name.startswith("link:")} >= {
-            "link:batches"
-        }
-        assert not any(name.startswith("link:changes") for name in published(private))
+        groups = {name.partition(".")[0] for name in alive(published(private))} & {"link:batches", "link:changes"}
+        assert groups == {"link:batches" if kernel.HAS_BATCH_POINTS else "link:changes"}
     wait_until(lambda: not alive(published(private)), "the hooks to go")
 
 
@@ -161,7 +173,7 @@ def deaden(monkeypatch, prefix):
 def test_batch_points_that_fail_their_proof_give_way_to_every_change(private, monkeypatch):
     deaden(monkeypatch, "batches")
     record, _ = run_here(workload("pair", 50))
-    assert any("at batch points did not work" in note for note in record.quality.notes)
+    assert any("at batch points did not work" in note for note in record.quality.notes) == kernel.HAS_BATCH_POINTS
     assert "link:changes.isolate" in published(private)
     assert record.quality.sources["memory.peak_bytes"] == "exact" and near(record.memory.peak_bytes, 100 * MIB, 0.01)
 
@@ -173,7 +185,8 @@ def test_a_dead_charge_hook_is_found_out_by_a_collector_in_the_root_memcg(privat
     with contextlib.closing(Hooks(LibbpfLoader())) as keeper:
         keeper.stay()
         first, second = (run_here(workload("spike", 100))[0] for _ in range(2))
-    assert [record.quality.sources["memory.peak_bytes"] for record in (first, second)] == ["sampled", "exact"]
+    expected = ["sampled" if kernel.HAS_BATCH_POINTS else "exact", "exact"]
+    assert [record.quality.sources["memory.peak_bytes"] for record in (first, second)] == expected
     assert near(first.memory.peak_bytes, 100 * MIB, 0.02) and near(second.memory.peak_bytes, 100 * MIB, 0.01)
 
 
@@ -183,15 +196,16 @@ def test_the_proof_holds_beside_busy_processes_and_is_tried_again_after_a_passin
     with contextlib.closing(Hooks(LibbpfLoader())) as held, contextlib.ExitStack() as neighbours:
         with monkeypatch.context() as patch:
             patch.setattr(memory, "_touched", mock.Mock(side_effect=OSError("no memory")))
-            assert not held.follow_memory(BATCHES)
+            assert not held.follow_memory(METHOD)
         for _ in range(4):
             busy = neighbours.enter_context(subprocess.Popen(workload("faults", 8, 100000)))
             neighbours.callback(busy.kill)
-        assert held.follow_memory(BATCHES) == BATCHES
+        assert held.follow_memory(METHOD) == METHOD
 
 
 @pytest.mark.guest
 @pytest.mark.full
+@pytest.mark.brief
 def test_huge_pages_that_are_unmapped_in_part_are_seen_to_go(hooks):
     with (
         own_cgroup() as folder,

@@ -41,6 +41,7 @@ def test_an_outsider_is_not_signalled(container):
 
 
 @pytest.mark.parametrize("with_kill_file", [True, False])
+@pytest.mark.brief
 def test_a_large_process_is_killed_and_waited_for(container, with_kill_file, monkeypatch):
     if not with_kill_file:
         monkeypatch.setattr(container, "has", lambda name: name != "cgroup.kill")

@@ -11,7 +11,7 @@ from tests.support.steps import near, run_here
 from tests.support.trackers import running
 from tests.support.workloads import MIB, WORKLOAD, workload
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("hooks_kept_ready"), pytest.mark.brief]
 GUEST = in_guest()
 
 
@@ -106,6 +106,11 @@ def test_brief_children_are_all_counted():
     assert all(process.parent == 1 and process.exit_code == 0 for process in tree[1:])
     # Most of a brief child's time falls after its last tick, so this holds only if that is counted.
     assert near(sum(process.cpu_s for process in tree), record.cpu.total_s, 0.03)
+
+
+def test_no_fork_is_missed_where_parents_preempt_one_another():
+    record, tree = measure(["sh", "-c", 'for n in 1 2 3 4 5 6 7 8; do "$0" brief 100 & done; wait', WORKLOAD])
+    assert record.processes.count == len(tree) == 809
 
 
 def test_true_gets_a_whole_record_and_nothing_of_a_large_launcher():

@@ -11,13 +11,14 @@ from tests.support.trackers import running
 from tests.support.unprivileged import own_cgroup
 from tests.support.workloads import MIB, WORKLOAD, workload
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("hooks_kept_ready")]
 
 
 def shell(script):
     return ["sh", "-c", script, WORKLOAD]
 
 
+@pytest.mark.brief
 def test_an_out_of_memory_end_tells_the_story():
     record, tree = run_here(shell('"$0" hog 20 & sh -c \'"$0" hog 300; exit $?\' "$0"'), mem="100M")
     assert (record.state, record.memory.oom_kills) == ("OUT_OF_MEMORY", 1)
@@ -40,6 +41,7 @@ def test_a_killed_worker_marks_a_step_that_exits_0():
     assert len(record.oom.victims) == 2
 
 
+@pytest.mark.brief
 def test_the_whole_step_can_be_killed_instead():
     record, _ = run_here(shell('"$0" hog 300; exit 0'), mem=100, oom_kill_step=True)
     assert (record.state, record.exit.signal) == ("OUT_OF_MEMORY", signal.SIGKILL)
@@ -52,6 +54,7 @@ def test_reclaimable_memory_kills_nothing(scratch):
     assert record.io.write_bytes >= size * MIB
 
 
+@pytest.mark.brief
 def test_shared_pages_count_once_against_the_limit():
     record, _ = run_here(workload("share", 256, 8), mem=512)
     assert record.state == "COMPLETED"
@@ -83,6 +86,7 @@ def test_time_sends_term_and_then_kill():
     assert record.elapsed_s >= 1.5
 
 
+@pytest.mark.brief
 def test_cpu_time_counts_all_offspring():
     record, _ = run_here(shell('"$0" burn 30000 & "$0" burn 30000'), cpu_time="1s")
     assert (record.state, record.exit.signal) == ("TIMEOUT", signal.SIGTERM)
@@ -113,6 +117,7 @@ def test_a_limit_is_set_or_refused_before_launch(option, file, tmp_path):
 
 
 @pytest.mark.guest
+@pytest.mark.brief
 def test_cpus_throttles():
     record, _ = run_here(workload("burn", 500), cpus=0.25)
     assert record.elapsed_s > 1.6
@@ -120,6 +125,7 @@ def test_cpus_throttles():
 
 
 @pytest.mark.guest
+@pytest.mark.brief
 def test_a_fork_bomb_is_held_by_pids_and_ended():
     with running(["bash", "-c", "exec 2> /dev/null; b() { b | b & }; b; while :; do :; done"], pids=40) as job:
         files = list(Path(job.step.cgroups.cgroup.path).rglob("pids.events"))
@@ -132,6 +138,7 @@ def test_a_fork_bomb_is_held_by_pids_and_ended():
 
 
 @pytest.mark.guest
+@pytest.mark.brief
 def test_swap_is_allowed_only_on_request_and_is_its_own_figure():
     assert run_here(workload("spike", 150), mem=64)[0].state == "OUT_OF_MEMORY"
     with running(shell('"$0" hold 150; "$0" spike 30'), mem=64, swap=256) as job:

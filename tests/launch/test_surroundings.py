@@ -14,6 +14,7 @@ from jobacct.collector import Gather
 from jobacct.collector.step.account import Account
 from jobacct.collector.trackers.base import ScopeReading
 from jobacct.collector.trackers.table import ProcessTable, Scope
+from tests.support.kernel import CAN_TURN_OFF_PRESSURE
 from tests.support.leaks import cgroups_below
 from tests.support.steps import JOBACCT, jobacct, near, run_cli, run_here, started, wait_until
 from tests.support.unprivileged import entering, own_cgroup
@@ -222,8 +223,8 @@ def test_pressure_is_kept_for_the_step_and_not_for_the_levels_above():
     with Gather() as gather, started(workload("hold")) as task:
         gather.add_task(task.pid)
         step = Path(gather.record().container.path)
-        kept = [(folder / "cgroup.pressure").read_text() for folder in (step, step.parent)]
-    assert kept == ["1\n", "0\n"]
+        kept = [(folder / "cpu.pressure").exists() for folder in (step, step.parent)]
+    assert kept == [True, not CAN_TURN_OFF_PRESSURE]
     assert gather.record().pressure.cpu_some_s is not None
 
 

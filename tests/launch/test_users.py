@@ -10,6 +10,7 @@ import time
 import pytest
 
 from jobacct.collector.host import procfs
+from tests.support.kernel import HAS_MEMORY_PEAK
 from tests.support.service import jobs_in
 from tests.support.steps import near, wait_until
 from tests.support.unprivileged import NOBODY, own_cgroup, python_as_nobody
@@ -246,5 +247,6 @@ def test_alone_an_enclosing_cgroup_bounds_the_peak(alone):
 
         unchanged = dict.fromkeys(("user", "group", "extra_groups"))
         done, record = alone.run(["--freq", "0"], [alone.workload, "pair", 150], preexec_fn=enter, **unchanged)
-    assert record["memory"]["peak_bytes"] < 300 * MIB <= record["memory"]["peak_bound_bytes"] < 400 * MIB
-    assert "at most" in done.stderr
+    peak, bound = record["memory"]["peak_bytes"], record["memory"]["peak_bound_bytes"]
+    assert peak < 300 * MIB and (300 * MIB <= bound < 400 * MIB if HAS_MEMORY_PEAK else bound is None)
+    assert ("at most" in done.stderr) == HAS_MEMORY_PEAK

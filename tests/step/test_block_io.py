@@ -48,6 +48,7 @@ def test_unwritten_pages_are_added_at_the_end_or_make_a_lower_bound(tmp_path, mo
 
 @pytest.mark.guest
 @pytest.mark.parametrize(("then", "mib"), [("true", 24), ("rm $0", 0)])
+@pytest.mark.brief
 def test_a_buffered_write_counts_although_the_step_ends_before_it_is_flushed(scratch, then, mib):
     record, _ = run_here(["sh", "-c", f"dd if=/dev/zero of=$0 bs=1M count=24 status=none; {then}", str(scratch / "f")])
     assert near(record.io.block_write_bytes + 24 * MIB - mib * MIB, 24 * MIB, 0.02)

@@ -13,12 +13,13 @@ from jobacct.collector import Gather
 from jobacct.collector.host import shares
 from jobacct.collector.trackers import bpf_memory
 from tests.support.advised import changed
+from tests.support.kernel import HAS_BATCH_POINTS
 from tests.support.memory_workloads import MEMORY_WORKLOAD, memory_workload
 from tests.support.steps import jobacct, near, run_here, started
 from tests.support.trackers import running, without_cgroup
 from tests.support.workloads import MIB, WORKLOAD, workload
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("hooks_kept_ready")]
 host, guest, full = pytest.mark.host, pytest.mark.guest, pytest.mark.full
 
 SETTINGS = {
@@ -44,6 +45,7 @@ def no_memcg(monkeypatch):
 
 
 @here_and_in_guest
+@pytest.mark.brief
 def test_lazily_freed_pages_neither_count_nor_kill(place):
     record, _ = run_here(memory_workload("lazy", 100, 4), mem="250M")
     assert (record.state, source_of(record)) == ("COMPLETED", "attributed")
@@ -72,6 +74,7 @@ def test_no_way_counts_lazily_freed_pages_that_it_has_seen(settings):
 
 @here_and_in_guest
 @every_way
+@pytest.mark.brief
 def test_a_mapped_file_is_a_figure_of_its_own(place, settings, scratch):
     script = '{ "$0" hold 30 <&3 & } 3<&0; "$0" map 120 "$1"'
     with running(["sh", "-c", script, WORKLOAD, scratch / "file"], **settings) as job:
@@ -163,6 +166,7 @@ def test_a_spike_from_before_a_collector_came_is_not_taken_for_mapped_files():
 
 
 @here_and_in_guest
+@pytest.mark.brief
 def test_page_tables_are_a_figure_of_their_own(place):
     script = 'exec "$0" forks 200 100' if place == "guest" else 'exec "$1" inherit 200 100 600'
     record, _ = run_here(["sh", "-c", script, MEMORY_WORKLOAD, WORKLOAD])
@@ -201,6 +205,7 @@ def test_polling_bounds_the_tmpfs_files_that_it_cannot_see():
 @guest
 @full
 @pytest.mark.parametrize("name", ["bpf", "bpf sampled"])
+@pytest.mark.brief
 def test_hugetlb_pages_are_a_figure_of_their_own(name):
     with changed(Path("/proc/sys/vm/nr_hugepages"), 110):
         record, _ = run_here(memory_workload("huge", 200, 20), **SETTINGS[name])
@@ -210,6 +215,7 @@ def test_hugetlb_pages_are_a_figure_of_their_own(name):
 @guest
 @full
 @pytest.mark.parametrize("own_memcg", [True, False], ids=["own memcg", "attributed"])
+@pytest.mark.brief
 def test_what_khugepaged_adds_counts(own_memcg, request):
     if not own_memcg:
         request.getfixturevalue("no_memcg")
@@ -220,12 +226,14 @@ def test_what_khugepaged_adds_counts(own_memcg, request):
 
 @guest
 @full
+@pytest.mark.brief
 def test_huge_pages_that_many_threads_touch_are_exact():
     record, _ = run_here(["sh", "-c", 'for n in 1 2 3 4; do "$0" thp 50 3000 & done; wait', MEMORY_WORKLOAD])
     assert source_of(record) == "exact" and near(record.memory.peak_bytes, 200 * MIB, 0.01)
 
 
 @guest
+@pytest.mark.brief
 def test_the_peak_of_swap_is_the_kernels_even_where_it_has_no_file_for_it():
     record, _ = run_here(workload("spike", 90), mem="30M", swap="200M", freq="0")
     assert source_of(record, "swap_peak") == "exact" and 58 * MIB < record.memory.swap_peak_bytes < 92 * MIB
@@ -238,9 +246,11 @@ def test_on_many_cpus_a_small_peak_is_not_called_exact(monkeypatch):
     monkeypatch.setattr(bpf_memory, "_CPUS", 144)
     alone, _ = run_here(workload("spike", 100))
     many, _ = run_here(memory_workload("threads", 32, 3))
-    assert (source_of(alone), alone.memory.peak_bound_bytes) == ("exact", None)
+    page = os.sysconf("SC_PAGE_SIZE")
+    assert (source_of(alone) == "exact") == (alone.memory.peak_bound_bytes is None) == HAS_BATCH_POINTS
     assert source_of(many) == "attributed"
-    assert many.memory.peak_bound_bytes - many.memory.peak_bytes == 33 * 64 * os.sysconf("SC_PAGE_SIZE")
+    error = 33 * 64 * page if HAS_BATCH_POINTS else 144 * (65536 - page)
+    assert many.memory.peak_bound_bytes - many.memory.peak_bytes == error
 
 
 @host

@@ -76,6 +76,7 @@ def copies(how, *pairs):
 
 @pytest.mark.guest
 @pytest.mark.parametrize("how", [*PLAIN, *UNCOUNTED_BY_THREADS, *RINGS])
+@pytest.mark.brief
 def test_every_call_is_billed_to_its_file_system(places, how):
     ring = ["ext4", "9p"] if how == "aio-direct" else ["ext4", "tmpfs", "9p"]  # tmpfs has no direct I/O until 6.6
     pairs = list(zip(ring, ring[1:] + ring[:1], strict=True))
@@ -98,6 +99,7 @@ def test_every_call_is_billed_to_its_file_system(places, how):
 
 
 @pytest.mark.guest
+@pytest.mark.brief
 def test_a_copy_within_one_file_system_by_the_kernel(places):
     disk = places["ext4"]
     record, _ = run_here(io_workload("copy", "range", disk.source, disk.target), filesystems=True)
@@ -105,6 +107,7 @@ def test_a_copy_within_one_file_system_by_the_kernel(places):
 
 
 @pytest.mark.guest
+@pytest.mark.brief
 def test_a_copy_within_an_overlay_counts_once(tmp_path):
     (tmp_path / "in").write_bytes(bytes(MIB))
     record, (process,) = run_here(io_workload("copy", "range", tmp_path / "in", tmp_path / "out"), filesystems=True)
@@ -127,6 +130,7 @@ def test_pipes_devices_the_kernels_files_and_neighbours_are_left_out(source):
 
 
 @pytest.mark.guest
+@pytest.mark.brief
 def test_a_running_step_shows_its_bytes_once(places):
     disk, memory = places["ext4"], places["tmpfs"]
     once = [*copies("plain", (disk.source, memory.target)), "messages", "plain", "udp", 10, 100, "then", "wait", "then"]
@@ -142,6 +146,7 @@ def test_a_running_step_shows_its_bytes_once(places):
 
 @pytest.mark.guest
 @pytest.mark.parametrize("where", [[], ["thread", "then"]], ids=["leader", "thread"])
+@pytest.mark.brief
 def test_what_a_process_did_before_it_came_or_after_it_left_is_not_the_steps(source, where):
     read_it = copies("plain", (source, "/dev/null"))
     with Gather(filesystems=True) as outer, Gather(filesystems=True) as inner:
@@ -234,6 +239,7 @@ def counts_sockets(hooks):
 
 
 @pytest.mark.parametrize("kind", ["tcp", "tcp6", "udp", "udp6", "unix"])
+@pytest.mark.brief
 def test_messages_on_loopback(hooks, kind):
     ways = ["plain", "vectored", "message", "uring", "uring-message"]
     record, _ = run_here(io_workload(*(word for how in ways for word in ("messages", how, kind, 20, 1000, "then"))))
@@ -243,6 +249,7 @@ def test_messages_on_loopback(hooks, kind):
 
 @pytest.mark.guest
 @pytest.mark.parametrize("how", ["plain", "sendfile", "splice"])
+@pytest.mark.brief
 def test_a_file_through_tcp(source, how):
     record, _ = run_here(io_workload("stream", how, "tcp", source), filesystems=True)
     assert record.network == Network(2 * MIB, 2 * MIB) and used(record) == {"ext4": (2 * MIB, 0)}
