@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shell", choices=("bash", "zsh"))
 
 
-def main(args: argparse.Namespace) -> int:
+def script_for(shell: str) -> str:
+    """As a file in the shell's own folder of completions."""
     program = argparse.ArgumentParser(prog="jobacct")
     commands = program.add_subparsers()
     for name, (_, summary) in COMMANDS.items():
@@ -41,9 +42,13 @@ def main(args: argparse.Namespace) -> int:
                 vars(action).update(complete=_BY_METAVAR[str(action.metavar)])
             elif "|" in str(action.metavar):
                 action.choices = str(action.metavar).split("|")
-    script = shtab.complete(program, args.shell)
+    script: str = shtab.complete(program, shell)
+    return script.replace('"(*):', '"*:') if shell == "zsh" else script  # or only the first of FILE... is completed
+
+
+def main(args: argparse.Namespace) -> int:
+    script = script_for(args.shell)
     if args.shell == "zsh":
-        script = script.replace('"(*):', '"*:')  # or only the first of FILE... is completed
         # The script registers itself only under eval, and only once compinit has run.
         script = f"(( $+functions[compdef] )) || {{ autoload -Uz compinit && compinit }}\neval {shlex.quote(script)}"
     print(script)

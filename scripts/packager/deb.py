@@ -6,7 +6,7 @@ from pathlib import Path
 
 from guest.tools import output
 
-from packager import manual
+from jobacct.collector.cli.completion import script_for
 from packager.elf import GLIBC
 from packager.libraries import PYTHONS
 from packager.tree import DESCRIPTION, FILES, MAINTAINER, SUMMARY, compressed, filled, linked_copy, write
@@ -22,7 +22,7 @@ _WATCHED = (
 
 def make(common: Path, work: Path, build: Build) -> Path:
     root = linked_copy(common, work / "deb")
-    write(root / "usr/share/zsh/vendor-completions/_jobacct", manual.completion("zsh"))
+    write(root / "usr/share/zsh/vendor-completions/_jobacct", script_for("zsh"))
     write(root / "usr/share/lintian/overrides/jobacct", (FILES / "lintian-overrides").read_text())
     change = f"jobacct ({build.version}) unstable; urgency=medium\n\n  * See CHANGELOG.md.\n\n"
     signature = f" -- {MAINTAINER}  {formatdate(build.time_s).replace('-0000', '+0000')}\n"

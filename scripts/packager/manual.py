@@ -1,12 +1,10 @@
-"""Man pages and completion, made from the commands' own parsers."""
+"""Man pages, made from the commands' own parsers."""
 
 import argparse
 import importlib
-import sys
 import time
 
 from argparse_manpage.manpage import Manpage
-from guest.tools import output
 
 from jobacct.collector.cli.main import COMMANDS, command_parser
 from packager.version import Build
@@ -48,9 +46,3 @@ def man_pages(build: Build) -> dict[str, str]:
     about = "This is the host's Python with jobacct's own libraries. It ignores all others, and PYTHON variables."
     parser = argparse.ArgumentParser("jobacct-python", usage=usage, description=about)
     return pages | {"jobacct-python": _page("jobacct-python", parser, summary, {"see also": _MANUAL}, build)}
-
-
-def completion(shell: str) -> str:
-    script = output(sys.executable, "-m", "jobacct.collector", "completion", shell)
-    # zsh loads this file as a function at the first Tab, which must then be answered too.
-    return f'#compdef jobacct\n{script}"$_comps[jobacct]" "$@"\n' if shell == "zsh" else script

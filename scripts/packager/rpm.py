@@ -5,7 +5,7 @@ from pathlib import Path
 
 from guest.tools import output
 
-from packager import manual
+from jobacct.collector.cli.completion import script_for
 from packager.elf import GLIBC
 from packager.libraries import PYTHONS
 from packager.tree import DESCRIPTION, FILES, MAINTAINER, SUMMARY, filled, linked_copy, write
@@ -18,7 +18,7 @@ _OF_LIBRARIES = "Apache-2.0 AND BSD-2-Clause AND BSD-3-Clause AND LGPL-2.1-or-la
 def make(common: Path, work: Path, build: Build) -> Path:
     top = work / "rpm"
     root = linked_copy(common, top / "files")
-    write(root / "usr/share/zsh/site-functions/_jobacct", manual.completion("zsh"))
+    write(root / "usr/share/zsh/site-functions/_jobacct", script_for("zsh"))
     spec = filled(
         "jobacct.spec",
         VERSION=build.version,

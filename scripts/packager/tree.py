@@ -11,6 +11,7 @@ from pathlib import Path
 
 from guest.tools import output
 
+from jobacct.collector.cli.completion import script_for
 from packager import libraries, manual
 from packager.elf import ZIG
 from packager.version import Build
@@ -56,7 +57,7 @@ def make(root: Path, wheel: Path, build: Build) -> Path:
         write(root / "usr/share/jobacct" / Path(name).name, (home / "site/jobacct" / name).read_bytes())
     for name, page in manual.man_pages(build).items():
         write(root / f"usr/share/man/man1/{name}.1.gz", compressed(page))
-    write(root / "usr/share/bash-completion/completions/jobacct", manual.completion("bash"))
+    write(root / "usr/share/bash-completion/completions/jobacct", script_for("bash"))
     copy_source(root / "usr/share/doc/jobacct", "README.md", "CHANGELOG.md", "docs", "examples")
     write(root / "usr/share/doc/jobacct/copyright", _copyright(home / "site"))
     for path in root.rglob("*"):

@@ -109,7 +109,8 @@ def test_the_plugins_share_their_state_and_say_their_release(usr):
     prebuilt = usr / "lib/jobacct/site/jobacct/collector/service/plugins/prebuilt"
     assert {"24.11", "26.05"} <= set(os.listdir(prebuilt))
     code = """
-import ctypes, sys
+import ctypes, glob, sys
+ctypes.CDLL(*glob.glob("/usr/lib/*/slurm-wlm/libslurmfull.so"), ctypes.RTLD_GLOBAL)  # for slurm_conf
 libc = ctypes.CDLL(None)
 libc.dlopen.restype = ctypes.c_void_p
 for path in sys.argv[2:]:

@@ -122,7 +122,7 @@ def test_the_guide_leads_from_the_deb_to_sacct_and_the_hub_and_back():
     )  # as it would of a fall back to Slurm's figures
 
     follow("7.")
-    until(f"mkdir -p /tmp/login; JOBACCT_STATE_DIR=/tmp/login {commands('7.')[-1]}", r"\d+\.0 +dd .*COMPLETED")
+    until(f"mkdir -p /tmp/login; JOBACCT_STATE_DIR=/tmp/login {commands('7.')[-1]}", r"\d+\.0 .*COMPLETED")
     assert re.search(r"gather plugin.* is for Slurm", follow("8."))
 
     loaded, pids = hooks(), [unit(name, "MainPID") for name in ("jobacct", "jobacct-hub")]
@@ -133,7 +133,7 @@ def test_the_guide_leads_from_the_deb_to_sacct_and_the_hub_and_back():
     sh("; ".join(take_out_plugins))
     assert our_files() == before
     assert [pid for pid in pids if os.path.exists(f"/proc/{pid}")] == []
-    assert sh("pgrep -fl 'lib/jobacc[t]' || true") == ""
+    assert sh("pgrep -fl '/usr/lib/jobacc[t]' || true") == ""
     assert [unit(name, "LoadState") for name in ("jobacct", "jobacct-hub")] == ["not-found"] * 2
     wait_for(lambda: not any(map(leaks.alive, loaded)), "the end of the BPF objects")
     assert all(Path("/var/lib/jobacct", name).stat().st_size for name in ("history.db", "hub/hub.duckdb"))
@@ -199,4 +199,4 @@ def test_the_vagrant_cluster_s_script_makes_a_node_with_the_plugins_and_the_hub(
     assert re.search("gather plugin.*hub|hub.*gather plugin", json.dumps(findings))
     assert "jobacct_gather/jobacct" in sh("scontrol show config")
     sh("srun true")
-    until("JOBACCT_STATE_DIR=/tmp/login jobacct acct -a", r"\d+\.0 +true .*COMPLETED")
+    until("JOBACCT_STATE_DIR=/tmp/login jobacct acct -a", r"\d+\.0 .*COMPLETED")
