@@ -9,7 +9,7 @@ from jobacct.collector.cli.outputs import add_output_arguments, open_files, writ
 from jobacct.collector.cli.stderr import warn
 from jobacct.collector.config import Settings, add_options, load_settings
 from jobacct.collector.config.settings import LIMITS
-from jobacct.collector.core.errors import InputError
+from jobacct.collector.core.errors import InputError, describe_fault
 from jobacct.collector.core.labels import labels_of, parse_tags
 from jobacct.collector.core.text import exit_text
 from jobacct.collector.launch.caller import let_go_of_descriptors, of_this_program
@@ -106,6 +106,17 @@ def _bare_if_need_be(request: RunRequest, asked_for_more: bool) -> Iterator[None
             raise command_error(plan.command[0], failure.errno or 0) from failure
 
 
+@contextlib.contextmanager
+def _after_the_job() -> Iterator[None]:
+    """Its status stands whatever happens to us. An upgrade may have replaced the code that we have yet to load."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        warn(f"the job has ended, but its account cannot be given here: {describe_fault(error)}")
+
+
 def main(args: argparse.Namespace) -> int:
     settings = load_settings(vars(args))
     request = request_from(args, settings)
@@ -115,8 +126,11 @@ def main(args: argparse.Namespace) -> int:
         plan = request.plan._replace(observers=files.observers, wants_record=files.wanted)
         with _bare_if_need_be(request, files.wanted):
             launcher, outcome, status = launch(request._replace(plan=plan))
-        written = write_outputs(files, outcome, settings.quiet or launcher.failure is not None)
-    warn(*launcher.step.hand_over())
+        written = not files.wanted
+        with _after_the_job():
+            written = write_outputs(files, outcome, settings.quiet or launcher.failure is not None)
+    with _after_the_job():
+        warn(*launcher.step.hand_over())
     if launcher.failure:
         raise launcher.failure
     return status or (0 if written else 125)

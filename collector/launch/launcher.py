@@ -13,18 +13,19 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from jobacct.cgroup import linux
-from jobacct.collector.core.errors import CommandError, JobacctError, UnavailableError
+from jobacct.collector.core.errors import CommandError, JobacctError, UnavailableError, describe_fault
 from jobacct.collector.host import procfs, starter
 from jobacct.collector.host.starter import Held
 from jobacct.collector.launch.caller import share_pipes
 from jobacct.collector.launch.request import RunRequest
 from jobacct.collector.launch.served import NotServedError, ServedStep, may_be_served, wait_status_of
+from jobacct.collector.launch.unmeasured import UnmeasuredStep
 from jobacct.collector.step.outcome import Outcome
 
 if TYPE_CHECKING:
     from jobacct.collector.step.running import RunningStep
 
-AnyStep: TypeAlias = "RunningStep | ServedStep"
+AnyStep: TypeAlias = "RunningStep | ServedStep | UnmeasuredStep"
 _T = TypeVar("_T")
 
 _WITHOUT_PIDFD_MS = 20
@@ -62,11 +63,15 @@ class Launcher:
         return step
 
     def _take_over(self, served: ServedStep) -> None:
-        from jobacct.collector.launch.takeover import take_over
-
         with served.lock:
-            if self.step is served:
+            if self.step is not served:
+                return
+            try:
+                from jobacct.collector.launch.takeover import take_over
+
                 self.step = take_over(served, self.request)
+            except Exception as error:
+                self.step = UnmeasuredStep(served, describe_fault(error), self.to_mains)
 
     def tell(self, call: Callable[[AnyStep], _T]) -> _T:
         """Call the step, wherever it is measured by now."""

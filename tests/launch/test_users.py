@@ -5,15 +5,17 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from jobacct.collector.host import procfs
 from tests.support.kernel import HAS_MEMORY_PEAK
 from tests.support.service import jobs_in
-from tests.support.steps import near, wait_until
-from tests.support.unprivileged import NOBODY, own_cgroup, python_as_nobody
+from tests.support.steps import near, started, wait_until
+from tests.support.unprivileged import NOBODY, jobacct_for_nobody, own_cgroup, python_as_nobody
 from tests.support.ways import way_named
 from tests.support.workloads import MIB
 
@@ -157,6 +159,29 @@ def test_a_run_outlives_the_service_with_its_limit_and_one_record(number):
     assert [(task.exit.code, task.exit.signal) for task in record.tasks] == [(0, None), (None, signal.SIGTERM)]
     assert near(record.memory.peak_bytes, 90 * MIB, 0.05)
     assert record.elapsed_s >= 4
+
+
+@host
+@pytest.mark.parametrize("name", ["root", "served"])
+def test_a_job_keeps_its_status_when_an_upgrade_takes_our_code_away(name):
+    program = """import os, sys
+class Gone:
+    def find_spec(self, name, *_):
+        if name.startswith("jobacct") and os.path.exists("upgraded"):
+            raise ImportError(name)
+sys.meta_path.insert(0, Gone())
+from jobacct.collector.cli.program import main
+main()"""
+    with way_named(name) as way:
+        python = [sys.executable] if name == "root" else python_as_nobody()[-1:]
+        variables = way.variables | {"PYTHONPATH": str(Path(jobacct_for_nobody()).parents[1])} if way.daemon else None
+        options = way.popen | {"stderr": subprocess.PIPE, "env": variables or way.variables}
+        with started([*python, "-c", program, "run", "--", "sh", "-c", "echo; read x; exit 7"], **options) as process:
+            (way.folder / "upgraded").touch()
+            if way.daemon:
+                way.daemon.stop()
+            said = process.communicate(timeout=60)[1].decode()
+    assert (process.returncode, said.count("\n"), "ImportError" in said) == (7, 1, True), said
 
 
 @host
