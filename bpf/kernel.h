@@ -42,7 +42,8 @@ INLINE uint32_t read_u32(uint64_t address)
 #define READ32(address, type, field) read_u32((address) + OFFSET(type, field))
 /* Stops the compiler from reasoning its way to code in which the verifier can no longer see a bound. */
 #define OPAQUE(variable) asm volatile("" : "+r"(variable))
-#define ADD(field, amount) ((void)__sync_fetch_and_add(&(field), amount))
+/* If it can see that the amount is 0, the compiler makes an atomic OR of it, which kernels before 5.12 refuse. */
+#define ADD(field, amount) ({ int64_t added_ = (amount); OPAQUE(added_); (void)__sync_fetch_and_add(&(field), added_); })
 #define FRESH(field) (*(volatile typeof(field) *)&(field))
 #define RAISE(field, value) do { typeof(field) raised_ = (value); if (raised_ > FRESH(field)) (field) = raised_; } while (0)
 
