@@ -74,10 +74,12 @@ class LibbpfLoader:
         self._objects = {name: _compiled(name) for name in ("direct", "tracker", "scalar")}
 
     def build_name(self) -> str:
-        return f"libbpf-{zlib.crc32(self._objects['tracker']):08x}"
+        checksum = functools.reduce(lambda so_far, code: zlib.crc32(code, so_far), self._objects.values(), 0)
+        return f"libbpf-{checksum:08x}"
 
     def load(self) -> dict[str, int]:
         with commands.room_to_lock():
+            os.close(_model_ring())  # one who may not use BPF is spared every try
             signs = kernel_types.names_among(*places.SIGNS)
             tries = _tries(signs, places.wanted_here(signs, not commands.forbids_fentry()))
             try:
@@ -166,8 +168,7 @@ class _Object:
     def load(self, programs: set[str]) -> None:
         for name in filter(self._program, (*_TREE_HOOKS, "living", *TRACEPOINTS, *FUNCTIONS, *CALLED)):
             self._lib.bpf_program__set_autoload(self._program(name), name in programs)
-        if (model := commands.make_ring(_MODEL_RING_BYTES)) < 0:
-            raise _refusal(ffi.errno)
+        model = _model_ring()
         self._lib.bpf_map__set_inner_map_fd(self.map("rings"), model)
         error = self._lib.bpf_object__load(self._object)
         os.close(model)
@@ -176,6 +177,12 @@ class _Object:
 
     def close(self) -> None:
         self._lib.bpf_object__close(self._object)
+
+
+def _model_ring() -> int:
+    if (fd := commands.make_ring(_MODEL_RING_BYTES)) < 0:
+        raise _refusal(ffi.errno)
+    return fd
 
 
 def _refusal(number: int) -> BpfError:

@@ -110,8 +110,8 @@ class Account:
         if not own:
             self.vanished = True
             figures |= {key: (value, "sampled") for key, (value, _) in self.figures.items() if key not in figures}
-        faults, source = figures.get("memory.major_faults", (0, "sampled"))
-        if source == "exact" and faults > own.get("memory.major_faults", (faults,))[0]:
+        faults = figures.get("memory.major_faults", (0,))[0]
+        if faults > own.get("memory.major_faults", (faults,))[0]:
             del own["memory.major_faults"]  # memory.stat leaves out what each CPU has yet to pass on
         figures |= {key: figure for key, figure in own.items() if key not in _MEMORY_LEVELS}
         return bool(own)

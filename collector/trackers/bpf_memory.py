@@ -20,6 +20,7 @@ _CPUS = os.cpu_count() or 1
 # How far below the truth the kernel's cheap reading of one process's RSS can be.
 RSS_ERROR_PAGES = _CPUS * max(32, 2 * _CPUS)
 _SHMEM_ERROR_PAGES = _CPUS * 256  # the same for the node's Shmem
+_STAT_LAG_PAGES = 32  # what each CPU may hold back from memory.stat
 _FEW_MIB_PAGES = (4 << 20) // PAGE
 
 
@@ -39,6 +40,7 @@ class WatchedMemory:
         self.is_followed = self._by_batches or bool(watch.flags & lib.WATCH_CHANGES)
         self._excess: tuple[float, int] | None = None  # since when, and the least that it has been
         self._frees_lazily = False
+        self._seed_error_pages = 0
         self._counts_swap = bool(self._own_memcg and scope.cgroup and scope.cgroup.has("memory.swap.current"))
         if scope.cgroup and self._by_batches:  # so that what the idle hold counts too
             for name in scope.cgroup.subtree():
@@ -62,6 +64,8 @@ class WatchedMemory:
         if held := stat if stat.anon is not None else shares_of(cgroup.pids()):
             watch.anon_bias = (held.anon or 0) // PAGE - watch.anon_pages
             watch.shmem_bias = (held.shmem or 0) // PAGE - watch.shmem_pages
+            if held.anon or held.shmem:
+                self._seed_error_pages = _CPUS * _STAT_LAG_PAGES
 
     def sweep(self) -> None:
         if self._own_memcg and self._scope.cgroup:
@@ -117,7 +121,7 @@ class WatchedMemory:
         """What can have been waiting on the CPUs, not yet passed on, at the peak."""
         watch = self._watch
         if not self._by_batches:
-            return _CPUS * (self._hooks.memory.gathered_pages - 1)
+            return _CPUS * (self._hooks.memory.gathered_pages - 1) + self._seed_error_pages
         at_once = min(_CPUS, watch.most_running + watch.threads) if watch.started else _CPUS
         return int(at_once * max(library().CHARGE_BATCH_PAGES, watch.largest_unseen_pages))
 

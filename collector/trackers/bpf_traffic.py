@@ -1,8 +1,10 @@
 """A step's bytes by file system and through sockets, from what bpf/traffic.h keeps."""
 
+import functools
 import os
 from typing import Any
 
+from jobacct.bpf import kernel_types
 from jobacct.bpf.hooks import Hooks
 from jobacct.bpf.libbpf import ffi
 from jobacct.collector.config import Settings
@@ -24,6 +26,12 @@ _PSEUDO = {
 
 def hook_groups(settings: Settings) -> list[str]:
     return ["calls", "rings", *["files"] * settings.filesystems, *["sockets"] * settings.network]
+
+
+@functools.cache
+def _has_io_uring() -> bool:
+    """RHEL before 9.3 is built without it."""
+    return bool(kernel_types.names_among("io_kiocb"))
 
 
 class Traffic:
@@ -88,9 +96,12 @@ class Traffic:
     def _sees(self, *groups: str) -> bool:
         return self._links.attached.issuperset(groups) and not self._missed.intersection(groups)
 
+    def _sees_calls(self) -> bool:
+        return self._sees("calls") and (self._sees("rings") or not _has_io_uring())
+
     def sees_every_call(self, watch: Any) -> bool:
         """A ring can complete a request with no word: when it is told to, and when it overflows."""
-        return self._sees("calls", "rings") and not watch.has_uring
+        return self._sees_calls() and not watch.has_uring
 
     def network(self, is_whole: bool) -> Figures:
         if "sockets" not in self._links.attached:
@@ -102,7 +113,7 @@ class Traffic:
         if "files" not in self._links.attached:
             return None
         found = [Filesystem(*name, *amounts) for name, amounts in self._totals.items()]
-        return found, self._source(is_whole and self._sees("calls", "rings") and not self._has_uring)
+        return found, self._source(is_whole and self._sees_calls() and not self._has_uring)
 
     def _source(self, is_whole: bool) -> Source:
         return "attributed" if is_whole and not self._has_untracked else "sampled"

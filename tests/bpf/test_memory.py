@@ -105,7 +105,8 @@ def test_a_late_watch_starts_from_what_is_held_whatever_each_cpu_has_counted(hoo
         for _ in range(2):  # the second finds the first's tally
             with watched(hooks, folder, BEST) as (watch,):
                 (followed := WatchedMemory(hooks, watch, Scope(cgroup), None)).seed()
-                assert held > 30 and abs(mib(followed.level_pages) - held) < 1 and mib(watch.peak_pages) < held + 1
+                peak_pages = max(watch.peak_pages, followed.level_pages)  # as a reading has it
+                assert held > 30 and abs(mib(followed.level_pages) - held) < 1 and abs(mib(peak_pages) - held) < 1
 
 
 @pytest.mark.guest
