@@ -136,7 +136,7 @@ def test_the_guide_leads_from_the_deb_to_sacct_and_the_hub_and_back():
     assert sh("pgrep -fl '/usr/lib/jobacc[t]' || true") == ""
     assert [unit(name, "LoadState") for name in ("jobacct", "jobacct-hub")] == ["not-found"] * 2
     wait_for(lambda: not any(map(leaks.alive, loaded)), "the end of the BPF objects")
-    assert all(Path("/var/lib/jobacct", name).stat().st_size for name in ("history.db", "hub/hub.duckdb"))
+    assert all(Path("/var/lib/jobacct", name).stat().st_size for name in ("history/0/history.db", "hub/hub.duckdb"))
 
 
 def test_it_takes_over_the_old_release_with_its_history_and_live_jobs():
