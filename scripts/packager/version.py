@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from guest.tools import CHECKOUT, output
 
+_SHIPPED = ("bpf", "cgroup", "collector", "docs", "examples")
+
 
 class Build(NamedTuple):
     version: str
@@ -30,6 +32,7 @@ def this_build(is_local: bool = False, checkout: Path = CHECKOUT) -> Build:
     times = [int(line) for line in git("log", "--format=%ct", checkout=checkout).split()]
     commit = git("rev-parse", "--short=7", "HEAD", checkout=checkout).strip()
     version = f"{release}+{_stamp(max(times))}.{len(times)}.g{commit}"
-    if is_local or git("status", "--porcelain", "--untracked-files=no", checkout=checkout):
+    is_local |= bool(git("status", "--porcelain", "--untracked-files=no", checkout=checkout))
+    if is_local or git("ls-files", "--others", "--exclude-standard", *_SHIPPED, checkout=checkout):
         return Build(f"{version}.{_stamp(now := int(time.time()))}", now)
     return Build(version, max(times))

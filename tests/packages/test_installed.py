@@ -156,7 +156,13 @@ def test_it_takes_over_the_old_release_with_its_history_and_live_jobs():
     old_pid, edited = unit("jobacct", "MainPID"), Path("/etc/systemd/system/jobacct-hub.service")
     edited.write_text("[Service]\nExecStart=/opt/jobacct/bin/jobacct hub --listen 127.0.0.1:9400\n")
 
+    (drop_in := Path("/etc/systemd/system/jobacct.service.d/flags.conf")).parent.mkdir(exist_ok=True)
+    drop_in.write_text("[Service]\nExecStart=\nExecStart=/opt/jobacct/bin/jobacct daemon --store-argv\n")
+
     assert f"jobacct {version()}" in follow("2.")
+    assert "argv[]=/usr/bin/jobacct daemon --store-argv ;" in unit("jobacct", "ExecStart")
+    assert sh("/usr/local/bin/jobacct --version") == f"jobacct {version()}\n"
+    drop_in.unlink()
     assert unit("jobacct", "FragmentPath").endswith("/lib/systemd/system/jobacct.service")
     assert (unit("jobacct", "ActiveState"), unit("jobacct", "UnitFileState")) == ("active", "enabled")
     assert Path("/etc/systemd/system/multi-user.target.wants/jobacct.service").exists()

@@ -5,6 +5,7 @@ import importlib
 import itertools
 import os
 import re
+import shutil
 import subprocess
 import tomllib
 
@@ -120,5 +121,8 @@ def test_root_s_copies_follow_jobacct_and_slurm_until_somebody_changes_them(pack
     (line,) = copies.renew()
     assert "not for 25.05" in line and gather.read_text() == f"{GATHER} 24.11"
     package("26.05.1")
+    os.chown(slurmd := shutil.which("slurmd"), 65534, -1)
+    assert "a user could change" in copies.renew()[0]
+    os.chown(slurmd, 0, -1)
     assert copies.renew() == [f"renewed {gather}"]
     assert (gather.read_text(), energy.read_text(), spank.exists()) == (f"{GATHER} 26.05", "the site's own", False)

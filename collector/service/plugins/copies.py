@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -114,19 +115,25 @@ def _digest(path: str) -> str | None:
     return None
 
 
+def _is_roots(program: str) -> bool:
+    places = {place for path in (Path(program), Path(program).resolve()) for place in (path, *path.parents)}
+    found = [place.stat() for place in places if place.exists()]
+    return all(not one.st_uid and (not one.st_mode & 0o022 or one.st_mode & stat.S_ISVTX) for one in found)
+
+
 def renew() -> list[str]:
     """Bring the copies up to this package and to Slurm's present release. Returns what to tell the administrator."""
     lines = []
     for path, copy in _copies().items():
         try:
+            if not _is_roots(copy.program):
+                raise UnavailableError(f"a user could change {copy.program}, so it is not run unasked")
             plugin = _prebuilt(copy.name, copy.program)
             if hashlib.sha256(plugin.content).hexdigest() != copy.sha256:
                 put({path: plugin})
                 lines.append(f"renewed {path}")
         except JobacctError as error:
-            lines.append(
-                f"{path} stays as it was, since {error.cause}; check it with 'jobacct doctor --health'"
-            )
+            lines.append(f"{path} stays as it was, since {error.cause}; check it with 'jobacct doctor --health'")
     return lines
 
 

@@ -42,6 +42,10 @@ fi
 cat > /dev/null
 /usr/lib/jobacct/maintain host-changed
 
+%transfiletriggerpostun -- /usr/bin/python3
+cat > /dev/null
+[ ! -x /usr/lib/jobacct/maintain ] || /usr/lib/jobacct/maintain host-changed
+
 %files
 /usr/bin/jobacct
 /usr/bin/jobacct-python

@@ -66,7 +66,23 @@ static char *chosen(const char *path, const char *by)
 	refuse("%s leads to no Python from %s to %s; make it lead to a program such as python3.12, or remove it", by, RANGE);
 }
 
-static char *find_python(void)
+/* The one that the package was set up with, whose folder has the site's own libraries. It writes "cpython-311". */
+static int was_set_up_with(const char *start, const char *version)
+{
+	char path[PATH_MAX];
+	int minor = -1;
+	FILE *file;
+
+	snprintf(path, sizeof(path), "%.*scompiled-for", (int)(last_part(start) - start), start);
+	if (!(file = fopen(path, "re")))
+		return 0;
+	if (fscanf(file, "cpython-3%d", &minor) != 1)
+		minor = -1;
+	fclose(file);
+	return minor == atoi(version + 2);
+}
+
+static char *find_python(const char *start)
 {
 	static char path[PATH_MAX];
 	const char *named = getenv("JOBACCT_PYTHON");
@@ -75,12 +91,13 @@ static char *find_python(void)
 		return chosen(named, "JOBACCT_PYTHON");
 	if (readlink(CHOICE, path, 1) > 0)
 		return chosen(CHOICE, CHOICE);
-	for (size_t p = 0; p < COUNT(PREFIXES); p++)
-		for (size_t i = 0; i < COUNT(PYTHONS); i++)
-			if (is_whole(PREFIXES[p], PYTHONS[i])) {
-				snprintf(path, sizeof(path), "%s/bin/python%s", PREFIXES[p], PYTHONS[i]);
-				return path;
-			}
+	for (int any = 0; any < 2; any++)
+		for (size_t p = 0; p < COUNT(PREFIXES); p++)
+			for (size_t i = 0; i < COUNT(PYTHONS); i++)
+				if (is_whole(PREFIXES[p], PYTHONS[i]) && (any || was_set_up_with(start, PYTHONS[i]))) {
+					snprintf(path, sizeof(path), "%s/bin/python%s", PREFIXES[p], PYTHONS[i]);
+					return path;
+				}
 	refuse("this host has no Python from %s to %s; run 'dnf install python3.12' or 'apt install python3.11', "
 	       "or link " CHOICE " to one", RANGE);
 }
@@ -104,13 +121,15 @@ int main(int argc, char **argv)
 	*strrchr(own, '/') = 0;
 	snprintf(start, sizeof(start), "%.*s/start.py", (int)(last_part(own) - own - 1), own);
 
-	*next++ = find_python();
+	*next++ = find_python(start);
 	*next++ = "-I";
 	*next++ = "-S";
 	if (getrlimit(RLIMIT_FSIZE, &size) || size.rlim_cur != RLIM_INFINITY)
 		*next++ = "-B"; /* it would leave bytecode cut short */
 	for (argv += argc > 0; !is_command && is_option(*argv); *next++ = *argv++)
-		if ((!strcmp(*argv, "-W") || !strcmp(*argv, "-X")) && argv[1])
+		if (!strchr("-WX", (*argv)[1]) && strpbrk(*argv, "cm"))
+			refuse("give -c or -m as a word of its own, not in %s", *argv);
+		else if ((!strcmp(*argv, "-W") || !strcmp(*argv, "-X")) && argv[1])
 			*next++ = *argv++;
 	*next++ = start;
 	*next++ = is_command ? "jobacct" : "python";
