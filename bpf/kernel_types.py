@@ -54,6 +54,12 @@ def in_old_kinds(btf: bytes) -> bytes:
     return header + words.tobytes() + btf[start + strings_at :][:strings_size]
 
 
+def has_new_kinds() -> bool:
+    with open(PATH, "rb") as file:
+        btf = file.read()
+    return in_old_kinds(btf) != btf
+
+
 def with_old_kinds(work: Callable[[], _Result]) -> _Result:
     """Do the work in a thread that finds such a copy at PATH, since libbpf will look for hooks in no other file.
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* The part of libbpf's and libc's interfaces that Python calls, for cffi. Every libbpf from 0.3 has all of it. */
+/* The part of libbpf's and libc's interfaces that Python calls, for cffi. Every libbpf from 0.3 has all that is called. */
 
 struct bpf_object;
 struct bpf_program;
@@ -8,6 +8,7 @@ struct ring_buffer;
 struct bpf_object_open_opts { size_t sz; const char *object_name; };
 
 void *libbpf_set_print(void *printer);
+void *btf__load_vmlinux_btf(void); /* only looked for */
 long libbpf_get_error(const void *pointer);
 int libbpf_strerror(int error, char *text, size_t size);
 struct bpf_object *bpf_object__open_mem(const void *data, size_t size, const struct bpf_object_open_opts *options);

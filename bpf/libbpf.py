@@ -7,10 +7,11 @@ from typing import Any
 
 from jobacct.bpf import _ffi
 
-__all__ = ["BpfError", "check", "describe", "ffi", "library", "maps_of", "object_id"]
+__all__ = ["BpfError", "can_fail_to_parse", "check", "describe", "ffi", "library", "maps_of", "object_id"]
 
 ffi: Any = _ffi.ffi
 
+_SINCE_0_5 = "btf__load_vmlinux_btf"
 _MOST_MAPS = 64  # that the kernel lets a program use
 
 
@@ -30,7 +31,7 @@ def library() -> Any:
             lib = ffi.dlopen(name)
         except OSError:
             continue
-        if missing := next((symbol for symbol in dir(lib) if not _has(lib, symbol)), None):
+        if missing := next((symbol for symbol in dir(lib) if symbol != _SINCE_0_5 and not _has(lib, symbol)), None):
             cause = f"{name} is too old, as it lacks {missing}"
             continue
         if not os.environ.get("JOBACCT_BPF_LOG"):  # libbpf writes to stderr, which is the job's
@@ -45,6 +46,11 @@ def _has(lib: Any, symbol: str) -> bool:
     except (AttributeError, ffi.error):
         return False
     return True
+
+
+def can_fail_to_parse() -> bool:
+    """Whether that is harmless. Before 0.5, libbpf closes descriptor 0 when it meets BTF that it cannot read."""
+    return _has(library(), _SINCE_0_5)
 
 
 def describe(error: int) -> str:

@@ -5,12 +5,12 @@ import functools
 import os
 import re
 import zlib
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any, Protocol
 
 from jobacct.bpf import commands, kernel_types, places
 from jobacct.bpf.closing import close_all
-from jobacct.bpf.libbpf import BpfError, check, describe, ffi, library, maps_of
+from jobacct.bpf.libbpf import BpfError, can_fail_to_parse, check, describe, ffi, library, maps_of
 from jobacct.bpf.places import CALLED, FUNCTIONS, GROUPS, TRACEPOINTS, TRAFFIC_GROUPS
 
 _TRACE_ITER = 28
@@ -81,11 +81,12 @@ class LibbpfLoader:
         with commands.room_to_lock():
             os.close(_model_ring())  # one who may not use BPF is spared every try
             signs = kernel_types.names_among(*places.SIGNS)
-            tries = _tries(signs, places.wanted_here(signs, not commands.forbids_fentry()))
-            try:
-                return self._load_first(tries, signs)
-            except _UnreadableTypesError:
-                return kernel_types.with_old_kinds(lambda: self._load_first(tries, signs))
+            wanted = places.wanted_here(signs, not commands.forbids_fentry())
+            if can_fail_to_parse() or not kernel_types.has_new_kinds():
+                with suppress(_UnreadableTypesError):
+                    return self._load_first(_tries(signs, wanted), signs)
+            wanted = places.outside_modules(wanted, kernel_types.names_among)  # whose BTF it could not read either
+            return kernel_types.with_old_kinds(lambda: self._load_first(_tries(signs, wanted), signs))
 
     def _load_first(self, tries: list[_Try], signs: set[str]) -> dict[str, int]:
         for name, wanted in tries[:-1]:

@@ -81,6 +81,13 @@ def wanted_here(signs: Collection[str], allows_fentry: bool) -> set[str]:
     return wanted
 
 
+def outside_modules(wanted: set[str], names_among: Callable[..., set[str]]) -> set[str]:
+    """Without the programs whose places the kernel's own BTF does not name."""
+    names = FUNCTIONS | {program: f"btf_trace_{place}" for program, place in TRACEPOINTS.items()}
+    known = names_among(*names.values())
+    return wanted - {program for program, name in names.items() if name not in known}
+
+
 def fork_tracepoint(signs: Collection[str]) -> str:
     """From 7.0 a program can be preempted, and the kernel then skips it for that CPU's other tasks.
 
