@@ -14,7 +14,7 @@ def read_toml(path: str) -> list[Assignment]:
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f'{path} is not valid TOML: {error}; write lines such as mem = "4G"') from None
+        raise InputError(f'{path} is not valid TOML: {error}; give each key once, as in mem = "4G"') from None
     entries: dict[str, Assignment] = {}
     for spelling, value in table.items():
         key = spelling.replace("-", "_")

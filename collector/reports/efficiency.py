@@ -39,7 +39,7 @@ def memory_excess(job: Job) -> str:
     if all((part.record.memory.peak_bytes or 0) <= (part.record.limits.mem_bytes or enforced) for part in job.parts):
         return "each step kept to its limit, but their memory adds up"
     if any(part.record.memory.charged_peak_bytes is None for part in job.parts):
-        return "the collector enforced the limit, which it can do only once that is passed"
+        return "the collector enforced the limit, and it can kill only after the limit is passed"
     return "the limit was lowered while it ran, or some of its memory was charged elsewhere"
 
 

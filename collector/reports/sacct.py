@@ -133,7 +133,7 @@ def _gpu_share(line: AcctRow) -> float | None:
 def passes_request(line: AcctRow, columns: Collection[str]) -> bool:
     """Whether one of these columns shows an efficiency over 100%."""
     shares = {"CPUEff": _cpu_share, "MemEff": _memory_share}
-    return any((share(line) or 0) > 1 for name, share in shares.items() if name in columns)
+    return any(round(share(line) or 0, 3) > 1 for name, share in shares.items() if name in columns)
 
 
 def _whole(seconds: float | None, factor: int | None = 1) -> int | None:

@@ -77,7 +77,12 @@ def _findings(status: Status, settings: Settings) -> Iterator[Verdict]:
 
 def _configuration(status: Status) -> Verdict:
     if problem := status.get("bad_settings"):
-        return Verdict("configuration", "warning", f"the service could not start again: {problem}", "mend the file")
+        return Verdict(
+            "configuration",
+            "warning",
+            f"the service keeps its old settings, and a restart would fail: {problem}",
+            "mend the file",
+        )
     for need in ("restart", "reload"):
         if keys := status.get(f"needs_{need}"):
             cause = f"the service has not taken the new {keys.replace(',', ', ')}"
