@@ -38,7 +38,8 @@ def each_once(stored: Iterable[Stored]) -> list[Stored]:
         return any(runs_inside(part.record, records) for records in around)
 
     def is_copy(part: Stored) -> bool:  # a spool without ACLs makes root's record the user's, and both may be imported
-        return bool(part.author) and (part.place.uid, 0, part.name) in unique
+        roots = unique.get((part.place.uid, 0, part.name)) if part.author else None
+        return bool(roots and (roots.record.end_unix_s, roots.record.cpu) == (part.record.end_unix_s, part.record.cpu))
 
     return [part for part in unique.values() if not is_copy(part) and (part.record.allocation or not is_counted(part))]
 

@@ -107,7 +107,7 @@ def test_a_restart_takes_up_a_step_with_what_was_known_and_marks_the_gap(top, da
     assert near(record.io.write_bytes, 40 * MIB, 0.001)
     assert (record.processes.count, record.commands[0].count) == (22, 22)
     assert (record.quality.sources["processes.count"], record.quality.sources["cpu.total_s"]) == ("sampled", "exact")
-    assert "restarted" in record.quality.notes[-1]
+    assert "restarted" in job.parts[0].record.quality.notes[-1]
     assert len({process.id for process in History().details(job.parts[0]).processes}) == 22
 
 
@@ -156,7 +156,7 @@ def test_a_step_that_ends_while_the_service_is_away_is_finished_from_the_plugin_
     assert 0.2 <= second.cpu.total_s < 0.6
     for record in first, second:
         assert (record.io.block_read_bytes, record.quality.sources.get("io.block_read_bytes")) == (4096, "exact")
-        assert [note[:20] for note in record.quality.notes] == ["the service was away"]
+        assert [note[:20] for note in record.quality.notes] == ["the service was away", "Slurm has not yet sa"]
     wait_until(lambda: not os.listdir(daemon.folder / "left"))
 
 

@@ -16,6 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from jobacct.collector.core.record import Filesystem
 from jobacct.collector.core.text import printable
 from jobacct.collector.energy.meter import Reading
+from jobacct.collector.history.journal import Policy
+from jobacct.collector.history.sender import Sender
 from jobacct.collector.service import metrics
 from jobacct.collector.service.slurm_step import NodeJob
 from tests.support.devices import GIB, gpu, gpu_step, training
@@ -27,7 +29,8 @@ from tests.support.steps import wait_until
 def registry(records, view=metrics.JobMetrics, reading=None):
     job = NodeJob("/no/such/cgroup", "n1")
     steps = {at: SimpleNamespace(record=record, job=job, refresh=lambda: None) for at, record in enumerate(records)}
-    service = SimpleNamespace(steps=steps, counts=Counter(), ended=Counter(), unsent=lambda _: 0)
+    service = SimpleNamespace(steps=steps, counts=Counter(), ended=Counter(), reload_refused=False, version="1")
+    service.sender = Sender(Policy(), print)
     service.meter, service.tree = SimpleNamespace(read=lambda: reading or Reading()), SimpleNamespace(blind=False)
     (made := CollectorRegistry()).register(view(service))
     return made

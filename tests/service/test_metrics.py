@@ -113,7 +113,7 @@ def test_by_default_the_page_tells_nothing_of_the_only_job(top, daemon, tmp_path
     samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
     others = {sample.name for sample in samples if not sample.name.startswith(("jobacct_service_", "process_"))}
     assert others == {"jobacct_node_power_watts", "jobacct_node_energy_coverage_ratio"}
-    assert {label for sample in samples for label in sample.labels} == {"state"}
+    assert {label for sample in samples for label in sample.labels} == {"state", "version"}
     assert "show no job until metrics_token_file or metrics_open is set" in daemon.log()
 
 
