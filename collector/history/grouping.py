@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 
 from jobacct.collector.core.ending import end_of, start_of, supersedes
 from jobacct.collector.core.errors import InputError
@@ -19,6 +20,7 @@ from jobacct.collector.history.jobs import Job, JobStep, Stored
 CLOCK_SLACK_S = 300
 _LONGEST_IDLE_S = 14 * 86400  # between two steps of a Slurm job of which nothing else is known
 _SPAN_THE_JOB = ("batch", "extern")
+_outcome = attrgetter("state", "end_unix_s", "elapsed_s", "cpu")
 
 
 def each_once(stored: Iterable[Stored]) -> list[Stored]:
@@ -39,7 +41,7 @@ def each_once(stored: Iterable[Stored]) -> list[Stored]:
 
     def is_copy(part: Stored) -> bool:  # a spool without ACLs makes root's record the user's, and both may be imported
         roots = unique.get((part.place.uid, 0, part.name)) if part.author else None
-        return bool(roots and (roots.record.end_unix_s, roots.record.cpu) == (part.record.end_unix_s, part.record.cpu))
+        return bool(roots and _outcome(roots.record) == _outcome(part.record))
 
     return [part for part in unique.values() if not is_copy(part) and (part.record.allocation or not is_counted(part))]
 
