@@ -97,7 +97,7 @@ class Outbox:
     def __init__(self, destination: str) -> None:
         name = f"outbox-{os.geteuid()}-{destination}"
         self.folder, self.spare = f"{folders.state_dir()}/{name}", f"{folders.runtime_dir()}/{name}"
-        self._delivered = f"{self.folder}.delivered"
+        self._delivered = f"{folders.state_dir()}/delivered-{os.geteuid()}-{destination}"
 
     @classmethod
     def of_spool(cls, spool: str) -> Self:

@@ -41,7 +41,7 @@ def slurm(running, monkeypatch):
     yield (cluster := use_our_plugins())
     cluster.run("scancel", "--user=nobody")  # a failed test's job would hold the nodes
     for log in Cluster.logs.glob("slurmd-*"):
-        assert not re.search(r"error:.*jobacct|cannot be read|[Ss]egmentation|Sanitizer", log.read_text())
+        assert re.findall(r".*(?:error:.*jobacct|cannot be read|[Ss]egmentation|Sanitizer).*", log.read_text()) == []
 
 
 def size(text):
