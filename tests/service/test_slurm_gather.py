@@ -39,7 +39,8 @@ def running():
 def slurm(running, monkeypatch):
     monkeypatch.setenv("JOBACCT_SYSFS", str(SYSFS))  # for a service that the test restarts
     yield (cluster := use_our_plugins())
-    cluster.run("scancel", "--user=nobody")  # a failed test's job would hold the nodes
+    if left := cluster.run("squeue", "-ho%A").stdout.split():  # a failed test's job would hold the nodes
+        cluster.run("scancel", *left, check=False)
     for log in Cluster.logs.glob("slurmd-*"):
         assert re.findall(r".*(?:error:.*jobacct|cannot be read|[Ss]egmentation|Sanitizer).*", log.read_text()) == []
 
