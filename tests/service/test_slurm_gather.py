@@ -42,7 +42,9 @@ def slurm(running, monkeypatch):
     if left := cluster.run("squeue", "-ho%A").stdout.split():  # a failed test's job would hold the nodes
         cluster.run("scancel", *left, check=False)
     for log in Cluster.logs.glob("slurmd-*"):
-        assert re.findall(r".*(?:error:.*jobacct|cannot be read|[Ss]egmentation|Sanitizer).*", log.read_text()) == []
+        faults = re.findall(r".*(?:error:.*jobacct|cannot be read|[Ss]egmentation|Sanitizer).*", log.read_text())
+        # Slurm says this, without asking the plugin, if it looks for a login's orphans after the step's last poll.
+        assert [line for line in faults if "to jobacct_gather plugin in the extern_step" not in line] == []
 
 
 def size(text):
