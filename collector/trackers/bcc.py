@@ -7,6 +7,7 @@ from jobacct.bpf.bcc_loader import BccLoader
 from jobacct.bpf.libbpf import ffi
 from jobacct.collector.core.errors import UnavailableError
 from jobacct.collector.host import procfs
+from jobacct.collector.host.clock import now_s
 from jobacct.collector.host.procfs import TICKS_PER_S
 from jobacct.collector.trackers import procstat
 from jobacct.collector.trackers.base import Living, ScopeReading, Setup
@@ -36,6 +37,7 @@ class BccTracker(BpfTracker):
         self._scan = ProcScan(setup.step)
         self._cpu_s: dict[int, float | None] = {}  # by pid, at the last reading
         super().__init__(setup)
+        self._opened_ticks = now_s() * TICKS_PER_S  # the hooks count every later process, even if its event is lost
 
     def add_task(self, task: Scope) -> None:
         super().add_task(task)
@@ -78,7 +80,8 @@ class BccTracker(BpfTracker):
     def read(self, new_interval: bool) -> dict[Scope, ScopeReading]:
         if self._unenrolled():
             self._list()
-        readings, unenrolled = super().read(new_interval), self._unenrolled()
+        readings = super().read(new_interval)
+        unenrolled = [node for node in self._unenrolled() if (node.start_ticks or 0) <= self._opened_ticks]
         for scope in self._watches:
             figures, is_step = readings[scope].figures, scope is self._step
             more = sum(1 for node in unenrolled if is_step or node.task is scope)

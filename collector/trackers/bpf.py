@@ -310,13 +310,15 @@ class BpfTracker(Tracker):
         if not (known := set[object](self._table.living)) and not _is_busy(step):
             return {}
         step.flags |= self._lib.WATCH_LIST
+        self._events.ended = ended = set[object]()  # one may be born, listed and freed before we read on
         try:
             with _translated():
                 rows = self._hooks.visit()
+            self._catch_up()
         finally:
             step.flags &= ~self._lib.WATCH_LIST
-        self._catch_up()
-        found = self._events.take_rows(rows, known)
+            self._events.ended = None
+        found = self._events.take_rows(rows, ended)
         if step.lost:
             for key in (known & self._table.living.keys()) - found.keys():
                 self._table.end(key, None, None)

@@ -24,6 +24,7 @@ class EventReader:
         self._table = table
         self.tasks: dict[int, Scope] = {}  # by the handle of their watch
         self.alarm: tuple[int, int] | None = None  # the process that passed the limit, and its anonymous pages
+        self.ended: set[object] | None = None  # gets the ids of those that end, while a pass is under way
         self._peak_ns = 0
         self._event, self._exec_event = ffi.typeof("struct event *"), ffi.typeof("struct exec_event *")
         self._victim_flag, self._truncated_flag = lib.EVENT_OOM_VICTIM, lib.EVENT_ARGV_TRUNCATED
@@ -86,6 +87,11 @@ class EventReader:
         self._weigh(node, rss_pages, event)
         self._date_peak(event.peak_ns)
         table.end(event.id, event.time_ns / 1e9, event.status, cpu_is_final=False)
+        self._note_end(event)
+
+    def _note_end(self, event: Any) -> None:
+        if self.ended is not None:
+            self.ended.add(event.id)
 
     def _freed(self, event: Any) -> None:
         self._table.settle(event.id, event.cpu_ns // 1000 / 1e6)
@@ -93,11 +99,12 @@ class EventReader:
     def _left(self, event: Any) -> None:
         self._update(event).process.left = True
         self._table.end(event.id, event.time_ns / 1e9, None)
+        self._note_end(event)
 
     def _alarm(self, event: Any) -> None:
         self.alarm = event.id, event.anon_pages
 
-    def take_rows(self, data: bytes, known_before: set[object]) -> dict[int, tuple[Living, int]]:
+    def take_rows(self, data: bytes, ended: set[object]) -> dict[int, tuple[Living, int]]:
         """The living and their anonymous pages, by id. Adds those that we had not heard of; there is a row a thread."""
         table = self._table
         array = ffi.from_buffer("struct event[]", data)
@@ -113,7 +120,7 @@ class EventReader:
                     continue
             elif row.id in table.living:
                 node = self._update(row)
-            elif row.id in known_before or row.id in table.waiting:  # it ended after the pass
+            elif row.id in ended or row.id in table.waiting:  # it ended after the pass
                 continue
             else:
                 node = self._update(row)

@@ -13,6 +13,7 @@ import pytest
 
 from jobacct.bpf.bcc_loader import BccLoader
 from jobacct.bpf.hooks import Hooks
+from jobacct.bpf.libbpf import library
 from jobacct.collector import Gather
 from jobacct.collector.host import procfs
 from jobacct.collector.trackers import procstat
@@ -193,7 +194,7 @@ def test_an_overflow_is_counted_and_leaves_no_phantom(tracker):
         record = job.sample()
         assert record.quality.lost_events > 0
         assert sorted(job.living_pids()) == sorted([job.pid, newcomer])
-        assert record.processes.running == 2
+        assert (record.processes.running, job.sample().processes.running) == (2, 2)
         assert (record.quality.sources["processes.count"] == "exact") == (record.processes.count == 504)
 
 
@@ -357,3 +358,24 @@ def test_an_outsider_with_a_reused_pid_is_not_signalled(tracker):
     finally:
         os.kill(outsider.pid, signal.SIGKILL)
         outsider.wait()
+
+
+@trackers(("bpf",))
+def test_a_process_that_comes_and_goes_around_one_pass_is_in_the_tree_once(tracker, monkeypatch):
+    def slow_visit(hooks):
+        if not due or not any(watch.flags & library().WATCH_LIST for watch in hooks._watches.values()):
+            return visit(hooks)
+        due.clear()
+        pid = int(job.ask("sleep 200 >/dev/null & echo $!"))
+        rows = visit(hooks)
+        job.ask(f"kill {pid}; wait; echo")
+        time.sleep(0.3)  # the kernel frees it meanwhile
+        return rows
+
+    visit, due = Hooks.visit, []
+    monkeypatch.setattr(Hooks, "visit", slow_visit)
+    with running(["sh"], tracker=tracker) as job:
+        due.append(True)
+        job.sample()
+        wait_until(lambda: not due, "the pass")
+    assert (job.record.processes.count, len(job.tree)) == (2, 2)
