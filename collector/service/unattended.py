@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import select
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -15,14 +14,12 @@ from jobacct.collector.history.sender import Sender
 from jobacct.collector.host import procfs
 from jobacct.collector.service.allowance import Allowance, Resource, samples_a_second
 from jobacct.collector.service.claims import NotAllowedError, as_served
-from jobacct.collector.step.lock_file import LockFile, lock_paths
+from jobacct.collector.step.lock_file import lock_paths
 from jobacct.collector.step.orphan import Orphan
 from jobacct.collector.step.plan import Plan
 from jobacct.collector.step.recovery import recover_orphans
-from jobacct.collector.step.resumption import resume
+from jobacct.collector.step.resumption import await_orphan, resume
 from jobacct.collector.step.running import RunningStep
-
-_PATIENCE_S = 3  # other commands hold an orphan's lock file for a moment, to see if it has ended
 
 Warn = Callable[[str], None]
 
@@ -60,16 +57,12 @@ def left_paths() -> list[str]:
 
 def claim(path: str) -> Orphan | None:
     """The step, with its lock file held, if it can go on."""
-    deadline = time.monotonic() + _PATIENCE_S
-    while not (lock := LockFile.of_orphan(path)):
-        if time.monotonic() > deadline or not os.path.exists(path):
-            return None
-        time.sleep(0.02)
-    with contextlib.ExitStack() as undo:
-        undo.callback(lock.close)
-        if lock.facts().get("session") and (orphan := Orphan(lock)).can_go_on():
-            undo.pop_all()
-            return orphan
+    with contextlib.suppress(TimeoutError), contextlib.ExitStack() as undo:
+        if lock := await_orphan(path):
+            undo.callback(lock.close)
+            if lock.facts().get("session") and (orphan := Orphan(lock)).can_go_on():
+                undo.pop_all()
+                return orphan
     return None
 
 

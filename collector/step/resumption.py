@@ -43,23 +43,31 @@ def left_steps() -> list[tuple[str, str]]:
     return found
 
 
+def await_orphan(path: str) -> LockFile | None:
+    """Locked by us, or None once the file has gone. Raises TimeoutError if another collector keeps it."""
+    deadline = time.monotonic() + _PATIENCE_S
+    while not (lock := LockFile.of_orphan(path)) and os.path.lexists(path):
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(0.02)
+    return lock
+
+
 def take_orphan(job: str, step: str) -> Orphan | None:
     """None if no such step is left. One that cannot go on is finished."""
-    deadline = time.monotonic() + _PATIENCE_S
-    while paths := [path for *ids, path in _paths() if ids == [job, step]]:
-        if lock := LockFile.of_orphan(paths[0]):
-            if (orphan := Orphan(lock)).can_go_on():
-                return orphan
-            with contextlib.closing(orphan):
-                if not orphan.is_running():
-                    orphan.finish(kill_leftovers=True)
-                    hand_over([orphan])
-            return None
-        if time.monotonic() > deadline:
-            raise UnavailableError(
-                f"step {job}.{step} is already running under another collector", "detach that one first"
-            )
-        time.sleep(0.02)
+    try:
+        lock = next(filter(None, (await_orphan(path) for *ids, path in _paths() if ids == [job, step])), None)
+    except TimeoutError:
+        cause = f"step {job}.{step} is already running under another collector"
+        raise UnavailableError(cause, "detach that one first") from None
+    if not lock:
+        return None
+    if (orphan := Orphan(lock)).can_go_on():
+        return orphan
+    with contextlib.closing(orphan):
+        if not orphan.is_running():
+            orphan.finish(kill_leftovers=True)
+            hand_over([orphan])
     return None
 
 
