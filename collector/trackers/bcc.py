@@ -21,10 +21,12 @@ class _Events(EventReader):
     """A process that was there before its watch is keyed by pid and start, until its first event gives the real id."""
 
     def _start(self, event: Any) -> Node:
-        start_ticks = event.start_ns * TICKS_PER_S // 10**9
-        if found := self._table.living.pop((event.pid, start_ticks), None):
+        if found := self._table.living.pop(self._listed_as(event), None):
             self._table.living[event.id] = found
         return super()._start(event)
+
+    def _listed_as(self, event: Any) -> object:
+        return event.pid, event.start_ns * TICKS_PER_S // 10**9
 
 
 class BccTracker(BpfTracker):
@@ -73,6 +75,7 @@ class BccTracker(BpfTracker):
                     living.busy_cpu[living.busy_threads] = readings[0][0].cpu
                     living.busy_threads += 1
                 if memory:
+                    living.processes += 1
                     living.vm_pages += memory.virtual_bytes // PAGE
                     living.table_kib += memory.table_bytes >> 10
                     living.resident_pages += (memory.peak_rss_bytes + memory.beside_bytes) // PAGE
@@ -96,12 +99,13 @@ class BccTracker(BpfTracker):
         table, found = self._table, {}
         self._catch_up()
         known, sightings = set(table.living), self._scan.take({}, lambda pid: None)
-        self._catch_up()
+        with self._events.noting_ends() as ended:  # one may leave the cgroup just after the scan
+            self._catch_up()
         keys = {(node.process.pid, node.start_ticks): key for key, node in table.living.items()}
         by_pid = {pid: key for (pid, _), key in keys.items()}
         for stat, task, _ in sightings:
             if stat.key not in keys:
-                if not procstat.running_threads(stat.pid):  # its end has been told, or is about to be
+                if stat.key in ended or not procstat.running_threads(stat.pid):  # or its end is about to be told
                     continue
                 table.start_from(stat, by_pid.get(stat.parent), task)
                 table.execed(stat.key, stat.comm, *procstat.read_argv(procfs.living_thread(stat)))

@@ -28,6 +28,7 @@ from jobacct.collector.trackers.bpf_traffic import Traffic, hook_groups
 from jobacct.collector.trackers.table import Scope
 
 _LAST_EVENTS_S = 0.15
+_FREEING_S = 0.5  # many RCU grace periods
 _LINGER_S = 5.0
 _FAMILY_ROUNDS = 3
 _FOUNDERS_A_PASS = 512  # each takes a place in the map that all the node's watches share
@@ -67,6 +68,7 @@ class BpfTracker(Tracker):
         self._has_new_tasks = False
         self._founders: list[Scope] = []  # tasks of a family that the kernel has yet to be told of
         self._lone_cpu_s = 0.0
+        self._overdue: set[Scope] = set()  # empty, though the hooks have yet to see some of their processes end
         with _translated():
             self._lib = library()
             self._events = self._event_reader(setup.table)
@@ -211,6 +213,7 @@ class BpfTracker(Tracker):
             self._by_ancestry.remove(task)
             return
         del self._events.tasks[watch.handle], self._memory[task]
+        self._overdue.discard(task)
         self._hooks.unwatch(watch)
 
     def fileno(self) -> int | None:
@@ -249,8 +252,10 @@ class BpfTracker(Tracker):
             self._visit(self._watches.values())
         self._traffic.after_pass()
         self._catch_up()
+        if self._await_skipped_exits(self._watches):
+            return self.read(new_interval)
         step = self._watches[self._step]
-        self.lost_events = step.lost + step.untracked
+        self.lost_events = step.lost + step.untracked + step.running * (self._step in self._overdue)
         self._listed, known = None, Known()
         if (
             step.living.resident_pages > _GROWTH * self._weighed_pages
@@ -275,15 +280,38 @@ class BpfTracker(Tracker):
         before = {task: (_counters(watch.ended), watch.anon_pages) for task, watch in watches.items()}
         with _translated():
             self._visit(watches.values())
+        if self._await_skipped_exits(tasks):
+            return self.read_tasks(tasks)
         return {task: self._reading(task, *before[task], new_interval=False, known={}) for task in tasks}
+
+    def _await_skipped_exits(self, scopes: Collection[Scope]) -> bool:
+        """After a pass; True if it took a wait. An exit whose hook was skipped is made up when the thread is freed."""
+        overdue = set(filter(self._is_overdue, scopes))
+        new, deadline = overdue - self._overdue, time.monotonic() + _FREEING_S
+        self._overdue = self._overdue.difference(scopes) | overdue
+        while any(map(self._is_overdue, new)) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return bool(new)
+
+    def _is_overdue(self, scope: Scope) -> bool:
+        watch = self._watches[scope]
+        if watch.running <= 0 or watch.living.processes:
+            return False
+        if scope.cgroup:
+            return not scope.cgroup.populated()
+        family = (node for node in self._table.living.values() if scope in (self._step, node.task))
+        return not any(procfs.is_running(node.process.pid or 0, node.start_ticks) for node in family)
 
     def _reading(
         self, scope: Scope, ended: tuple[int, ...], anon_before: int, new_interval: bool, known: Known
     ) -> ScopeReading:
-        watch = self._watches[scope]
-        figures = _totals(watch, ended, sees_every_call=not self.came_late and self._traffic.sees_every_call(watch))
+        watch, is_overdue = self._watches[scope], scope in self._overdue
+        is_whole = not (watch.untracked or is_overdue)
+        figures = _totals(watch, ended, is_whole, not self.came_late and self._traffic.sees_every_call(watch))
+        if is_overdue:
+            figures["processes.running"] = 0, "sampled"
         if not scope.cgroup:
-            figures |= _cpu_times(watch, ended, self._lone_cpu_s if watch.started else 0)
+            figures |= _cpu_times(watch, ended, is_whole, self._lone_cpu_s if watch.started else 0)
         figures |= self._memory[scope].figures(anon_before, new_interval, known)
         return ScopeReading(figures, tuple(watch.living.busy_cpu)[: watch.living.busy_threads])
 
@@ -310,14 +338,13 @@ class BpfTracker(Tracker):
         if not (known := set[object](self._table.living)) and not _is_busy(step):
             return {}
         step.flags |= self._lib.WATCH_LIST
-        self._events.ended = ended = set[object]()  # one may be born, listed and freed before we read on
         try:
             with _translated():
                 rows = self._hooks.visit()
-            self._catch_up()
         finally:
             step.flags &= ~self._lib.WATCH_LIST
-            self._events.ended = None
+        with self._events.noting_ends() as ended:  # one may be born, listed and freed before we read on
+            self._catch_up()
         found = self._events.take_rows(rows, ended)
         if step.lost:
             for key in (known & self._table.living.keys()) - found.keys():
@@ -375,19 +402,19 @@ def _with_the_living(watch: Any, ended: tuple[int, ...]) -> list[int]:
     return [sum(pair) for pair in zip(ended, _counters(watch.living.counters), strict=True)]
 
 
-def _cpu_times(watch: Any, ended: tuple[int, ...], at_least_s: float) -> Figures:
+def _cpu_times(watch: Any, ended: tuple[int, ...], is_whole: bool, at_least_s: float) -> Figures:
     """The run time is divided as the ticks fell, which is how the kernel does it for a cgroup."""
     *_, runtime_ns, user_ns, system_ns = _with_the_living(watch, ended)
     total_s = max(runtime_ns / 1e9, at_least_s)
     system_s = total_s * system_ns / (user_ns + system_ns or 1)
-    source: Source = "sampled" if watch.untracked else "attributed"
+    source: Source = "attributed" if is_whole else "sampled"
     times = {"cpu.total_s": total_s, "cpu.user_s": total_s - system_s, "cpu.system_s": system_s}
     return {key: (round(seconds, 6), source) for key, seconds in times.items()}
 
 
-def _totals(watch: Any, ended: tuple[int, ...], sees_every_call: bool) -> Figures:
+def _totals(watch: Any, ended: tuple[int, ...], is_whole: bool, sees_every_call: bool) -> Figures:
     living = watch.living
-    source: Source = "sampled" if watch.untracked else "exact"
+    source: Source = "exact" if is_whole else "sampled"
     rchar, wchar, block_read, block_written, faults, *_ = _with_the_living(watch, ended)
     figures: Figures = {
         "io.read_bytes": (rchar, source if sees_every_call else "sampled"),

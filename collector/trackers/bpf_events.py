@@ -1,7 +1,9 @@
 """Turns the kernel's events and the iterator's rows (bpf/records.h) into the process table."""
 
+import contextlib
 import mmap
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from jobacct.bpf.libbpf import ffi, library
@@ -24,7 +26,7 @@ class EventReader:
         self._table = table
         self.tasks: dict[int, Scope] = {}  # by the handle of their watch
         self.alarm: tuple[int, int] | None = None  # the process that passed the limit, and its anonymous pages
-        self.ended: set[object] | None = None  # gets the ids of those that end, while a pass is under way
+        self._ended: set[object] | None = None
         self._peak_ns = 0
         self._event, self._exec_event = ffi.typeof("struct event *"), ffi.typeof("struct exec_event *")
         self._victim_flag, self._truncated_flag = lib.EVENT_OOM_VICTIM, lib.EVENT_ARGV_TRUNCATED
@@ -89,9 +91,21 @@ class EventReader:
         table.end(event.id, event.time_ns / 1e9, event.status, cpu_is_final=False)
         self._note_end(event)
 
+    @contextlib.contextmanager
+    def noting_ends(self) -> Iterator[set[object]]:
+        """Gives those whose end is read meanwhile, by the key that a listing has for them."""
+        self._ended = set()
+        try:
+            yield self._ended
+        finally:
+            self._ended = None
+
     def _note_end(self, event: Any) -> None:
-        if self.ended is not None:
-            self.ended.add(event.id)
+        if self._ended is not None:
+            self._ended.add(self._listed_as(event))
+
+    def _listed_as(self, event: Any) -> object:
+        return event.id
 
     def _freed(self, event: Any) -> None:
         self._table.settle(event.id, event.cpu_ns // 1000 / 1e6)

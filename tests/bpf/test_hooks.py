@@ -18,32 +18,26 @@ from tests.support.workloads import workload
 pytestmark = pytest.mark.kernel
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "FOLDER", str(tmp_path / "registry/v1"))
-    return tmp_path / "registry/v1"
-
-
 def hooks():
     return contextlib.closing(Hooks(LibbpfLoader()))
 
 
 @pytest.mark.brief
-def test_hooks_are_shared_and_the_memory_hook_comes_and_goes(folder):
+def test_hooks_are_shared_and_the_memory_hook_comes_and_goes(private):
     changes = library().WATCH_CHANGES
     with hooks() as first:
         first.stay()
-        before = published(folder)
+        before = published(private)
         with hooks() as second, hooks() as third:
             assert second.follow_memory(changes) == third.follow_memory(changes) == changes
-            shared = published(folder)
+            shared = published(private)
         assert {name.partition(".")[0] for name in shared.keys() - before.keys()} == {"link:changes"}
         assert before.items() <= shared.items()
         wait_until(lambda: alive(shared) == list(before), "the memory hook to go")
         with hooks() as fourth:
             assert fourth.follow_memory(changes) == changes
     wait_until(lambda: not alive(shared), "the hooks to go")
-    assert folder.stat().st_mode & 0o777 == 0o700
+    assert private.stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.host
@@ -65,16 +59,16 @@ def test_a_killed_collector_is_purged_and_the_last_takes_the_hooks_along(tmp_pat
 
 @pytest.mark.host
 @pytest.mark.parametrize("content", [b"", b"\xff junk=\n", b"another-boot map:watches=1\n"])
-def test_a_stale_or_damaged_registry_is_started_afresh(folder, content):
-    folder.mkdir(parents=True, mode=0o700)
-    folder.parent.chmod(0o700)
-    (folder / LibbpfLoader().build_name()).write_bytes(content)
+def test_a_stale_or_damaged_registry_is_started_afresh(private, content):
+    private.mkdir(parents=True, mode=0o700)
+    private.parent.chmod(0o700)
+    (private / LibbpfLoader().build_name()).write_bytes(content)
     with hooks():
-        assert "link:fork" in alive(published(folder))
+        assert "link:fork" in alive(published(private))
 
 
 @pytest.mark.host
-def test_a_stopped_collector_does_not_keep_others_from_starting(folder, monkeypatch):
+def test_a_stopped_collector_does_not_keep_others_from_starting(private, monkeypatch):
     monkeypatch.setattr(registry.Registry.mutex.__wrapped__, "__defaults__", (0.05,))
     stopped = registry.Registry(LibbpfLoader().build_name())
     with contextlib.closing(stopped), stopped.mutex():
@@ -84,7 +78,7 @@ def test_a_stopped_collector_does_not_keep_others_from_starting(folder, monkeypa
 
 
 @pytest.mark.host
-def test_a_pass_that_adopts_counts_no_newborn_twice(folder):
+def test_a_pass_that_adopts_counts_no_newborn_twice(private):
     with hooks() as held, own_cgroup() as cgroup:
         watch = held.watch(cgroup.stat().st_ino, 0)
         with started([*entering(cgroup), *workload("brief", 20000)], ready=0) as job:
@@ -94,7 +88,7 @@ def test_a_pass_that_adopts_counts_no_newborn_twice(folder):
 
 
 @pytest.mark.host
-def test_another_collectors_pass_adopts_nothing(folder):
+def test_another_collectors_pass_adopts_nothing(private):
     with (
         hooks() as adopter,
         hooks() as other,

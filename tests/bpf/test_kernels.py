@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from jobacct.bpf import kernel_types, libbpf, loader, places, registry
+from jobacct.bpf import kernel_types, libbpf, loader, places
 from jobacct.bpf.hooks import Hooks
 from jobacct.cgroup import linux
 from jobacct.collector.config import load_settings
@@ -24,11 +24,6 @@ from tests.support.workloads import MIB, WORKLOAD, workload
 
 pytestmark = pytest.mark.kernel
 host, guest, brief = pytest.mark.host, pytest.mark.guest, pytest.mark.brief
-
-
-@pytest.fixture
-def private(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "FOLDER", str(tmp_path / "registry/v1"))
 
 
 @guest

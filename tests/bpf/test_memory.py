@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from jobacct.bpf import memory, registry
+from jobacct.bpf import memory
 from jobacct.bpf.hooks import Hooks
 from jobacct.bpf.libbpf import ffi, library
 from jobacct.bpf.links import Links
@@ -32,12 +32,6 @@ BEST = METHOD | OWN
 
 def mib(pages):
     return pages * mmap.PAGESIZE / MIB
-
-
-@pytest.fixture
-def private(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "FOLDER", str(tmp_path / "registry/v1"))
-    return tmp_path / "registry/v1"
 
 
 @pytest.fixture(scope="module")

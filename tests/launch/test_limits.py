@@ -1,3 +1,4 @@
+import mmap
 import os
 import signal
 from pathlib import Path
@@ -9,18 +10,16 @@ from tests.support.guest import in_guest
 from tests.support.steps import Recorder, launcher_for, near, run_here, wait_until
 from tests.support.trackers import running
 from tests.support.unprivileged import own_cgroup
-from tests.support.workloads import MIB, WORKLOAD, workload
+from tests.support.workloads import MIB, WORKLOAD, shell, workload
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("hooks_kept_ready")]
 
 
-def shell(script):
-    return ["sh", "-c", script, WORKLOAD]
-
-
 @pytest.mark.brief
 def test_an_out_of_memory_end_tells_the_story():
-    record, tree = run_here(shell('"$0" hog 20 & sh -c \'"$0" hog 300; exit $?\' "$0"'), mem="100M")
+    # A bystander that still grew while the victim died could be killed too.
+    grown = f"until read _ pages _ < /proc/$!/statm && [ $pages -ge {20 * MIB // mmap.PAGESIZE} ]; do :; done"
+    record, tree = run_here(shell(f'"$0" hog 20 & {grown}; sh -c \'"$0" hog 300; exit $?\' "$0"'), mem="100M")
     assert (record.state, record.memory.oom_kills) == ("OUT_OF_MEMORY", 1)
     oom = record.oom
     assert (oom.limit, oom.limit_bytes) == ("step", 100 * MIB)

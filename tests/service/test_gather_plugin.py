@@ -23,7 +23,7 @@ from tests.support.stepd import (
     sound_reply,
 )
 from tests.support.steps import near, wait_until
-from tests.support.workloads import MIB, WORKLOAD, workload
+from tests.support.workloads import MIB, shell, workload
 
 pytestmark = [pytest.mark.kernel, pytest.mark.host]
 
@@ -59,10 +59,6 @@ def served(built, top, daemon, sockets):
 
 def sound(request):
     return packet_of(sound_reply(request, FIGURES))
-
-
-def shell(script):
-    return ["sh", "-c", script, WORKLOAD]
 
 
 def peak(poll):

@@ -23,3 +23,8 @@ WORKLOAD, PROBE = (built(Path(__file__).with_name(name)) for name in ("workload.
 
 def workload(*words):
     return [WORKLOAD, *map(str, words)]
+
+
+def shell(script):
+    """In it, "$0" is the workload."""
+    return ["sh", "-c", script, WORKLOAD]

@@ -17,6 +17,7 @@ from jobacct.bpf.libbpf import library
 from jobacct.collector import Gather
 from jobacct.collector.host import procfs
 from jobacct.collector.trackers import procstat
+from jobacct.collector.trackers.proc_scan import ProcScan
 from tests.support.guest import in_guest
 from tests.support.steps import jobacct, near, run_here, started, wait_until, wait_until_asleep
 from tests.support.trackers import running, without_cgroup
@@ -379,3 +380,19 @@ def test_a_process_that_comes_and_goes_around_one_pass_is_in_the_tree_once(track
         job.sample()
         wait_until(lambda: not due, "the pass")
     assert (job.record.processes.count, len(job.tree)) == (2, 2)
+
+
+@trackers(("bcc",))
+def test_a_process_that_leaves_just_after_a_scan_is_in_the_tree_once(tracker, monkeypatch):
+    def slow_take(scan, *arguments):
+        sightings = take(scan, *arguments)
+        if due:
+            (elsewhere / "cgroup.procs").write_text(due.pop())
+        return sightings
+
+    take, due = ProcScan.take, []
+    monkeypatch.setattr(ProcScan, "take", slow_take)
+    with own_cgroup() as elsewhere, running(["sh"], tracker=tracker) as job:
+        due.append(job.ask("sleep 200 >/dev/null & echo $!"))
+        assert job.living_pids() == [job.pid]
+    assert [process.left for process in job.tree] == [False, True]
