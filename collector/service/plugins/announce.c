@@ -58,6 +58,7 @@ static void leave_counters(struct announcement *step)
 	struct request request;
 	struct stat info;
 
+	await_root();
 	/* A folder's link count is two more than its folders. */
 	if (!folder_path(left, "left") || stat(left, &info) || info.st_nlink >= MOST_LEFT + 2)
 		return;

@@ -23,6 +23,7 @@
 #define MOUNT "/sys/fs/cgroup"
 #define PREFIX "jobacct_"
 #define LARGEST_REPLY (128 << 10)
+#define MOST_AS_USER_MS 100
 #define FAIR_ANSWER_US 25000
 
 const char *last_failure;
@@ -211,6 +212,25 @@ static long long patience_us(enum share share)
 	return (shared.wait_ms * 1000 - shared.lost_us - shared.recent_us) * share / 6;
 }
 
+void await_root(void)
+{
+	for (int ms = 0; ms < MOST_AS_USER_MS && geteuid() && !getuid(); ms++)
+		usleep(1000);
+}
+
+/* The second try is for a change of id that came just after the wait. */
+static bool connect_as_root(int fd, const struct sockaddr_un *address)
+{
+	for (int tries = 0; tries < 2; tries++) {
+		await_root();
+		if (!connect(fd, (const struct sockaddr *)address, sizeof(*address)))
+			return true;
+		if (errno != EACCES)
+			break;
+	}
+	return false;
+}
+
 static int send_to_service(const struct request *request)
 {
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -224,8 +244,7 @@ static int send_to_service(const struct request *request)
 	strcpy(address.sun_path, path);
 	if ((fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) < 0)
 		return -1;
-	if (!connect(fd, (struct sockaddr *)&address, sizeof(address)) &&
-	    !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) && peer.uid == 0 &&
+	if (connect_as_root(fd, &address) && !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) && peer.uid == 0 &&
 	    send(fd, request->data, request->length, MSG_NOSIGNAL) > 0)
 		return fd;
 	close(fd);

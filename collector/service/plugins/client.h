@@ -71,6 +71,12 @@ bool in_foreground(void);
 
 /* Takes the settings from JobAcctGatherParams, once. */
 void configure(void);
+/*
+ * Any thread of slurmstepd may take the user's id for a moment, and so changes ours. Slurm 24.11 does so just as it tells
+ * us of the extern step's end.
+ */
+void await_root(void);
+
 /* `wait_ms=N`, `dir=PATH` or `energy=share|node`. False if it is none of them. */
 bool set_option(const char *text);
 /* The service's folder. */
