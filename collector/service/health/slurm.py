@@ -2,9 +2,6 @@
 
 import glob
 import os
-import re
-import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,6 +18,7 @@ from jobacct.collector.core.errors import InputError, UnavailableError
 from jobacct.collector.core.text import clipped
 from jobacct.collector.service.health.verdict import Level, Verdict
 from jobacct.collector.service.plugins.build import ENERGY, GATHER
+from jobacct.collector.service.plugins.release import find_program, release_of
 from jobacct.collector.service.sacct_client import find_slurm_conf
 
 
@@ -62,18 +60,10 @@ def check_slurm(settings: Settings, is_node: bool) -> Iterator[Verdict]:
 
 
 def _installed(conf: str, values: dict[str, str]) -> _Slurm:
-    path = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin"
-    if not (program := shutil.which("slurmd", path=path) or shutil.which("srun", path=path)):
-        raise UnavailableError("there is neither slurmd nor srun", "add Slurm's folder to PATH")
-    environment = os.environ | {"SLURM_CONF": conf}
-    done = subprocess.run([program, "-V"], capture_output=True, text=True, errors="replace", env=environment)
-    if not (match := re.search(r" (\d+\.\d+)\.\d+", done.stdout)):
-        raise InputError(
-            f"'{program} -V' names no release: {clipped(done.stderr.strip(), 300)}", "mend Slurm's installation"
-        )
+    release = release_of(program := find_program(), {"SLURM_CONF": conf})
     prefix = glob.escape(os.path.dirname(os.path.dirname(os.path.realpath(program))))
     own = [*glob.glob(f"{prefix}/lib*/slurm"), *glob.glob(f"{prefix}/lib/*/slurm*")]
-    return _Slurm(match[1], values["plugindir"].split(":") if "plugindir" in values else own)
+    return _Slurm(release, values["plugindir"].split(":") if "plugindir" in values else own)
 
 
 def _why_unseen(conf: str, values: dict[str, str]) -> Verdict | None:

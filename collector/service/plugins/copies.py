@@ -8,10 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
-import re
-import shutil
 import stat
-import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -20,12 +17,10 @@ from jobacct.collector.core.errors import JobacctError, UnavailableError
 from jobacct.collector.host.folders import make_own_dir, system_state_dir
 from jobacct.collector.host.output import OutputFile
 from jobacct.collector.service.plugins.build import build
+from jobacct.collector.service.plugins.release import find_program, release_of
 
 PREBUILT = Path(__file__).with_name("prebuilt")
 """A folder for each release of Slurm, where scripts/package has made them."""
-
-_PROGRAMS = ("slurmd", "slurmctld", "srun")  # srun last, since it needs slurm.conf even for its version
-_PATIENCE_S = 60
 
 
 class Plugin(NamedTuple):
@@ -45,33 +40,19 @@ def obtain(name: str, include: str | None) -> Plugin:
     if include or not PREBUILT.is_dir():
         return Plugin(name, build(name, include), None)
     try:
-        return _prebuilt(name, _find_program())
-    except UnavailableError as why_not:
+        return _prebuilt(name, find_program())
+    except JobacctError as why_not:
         try:
             return Plugin(name, build(name), None)
         except UnavailableError as error:
             raise UnavailableError(f"{why_not.cause}, so it must be compiled, but {error}") from None
 
 
-def _find_program() -> str:
-    for path in os.environ.get("PATH", os.defpath), "/usr/sbin":
-        for name in _PROGRAMS:
-            if program := shutil.which(name, path=path):
-                return os.path.abspath(program)
-    raise UnavailableError("no slurmd, slurmctld or srun on PATH tells which release the plugin is for")
-
-
 def _prebuilt(name: str, program: str) -> Plugin:
-    try:
-        done = subprocess.run([program, "-V"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_S)
-        match = re.search(r" (\d+\.\d+)\.\d+", done.stdout.decode(errors="replace"))
-    except (OSError, subprocess.TimeoutExpired):
-        match = None
-    if not match:
-        raise UnavailableError(f"'{program} -V' does not tell which release the plugin is for")
-    if not (file := PREBUILT / match[1] / name).exists():
+    release = release_of(program)
+    if not (file := PREBUILT / release / name).exists():
         releases = ", ".join(sorted(os.listdir(PREBUILT)))
-        raise UnavailableError(f"this package has the plugin for Slurm {releases} and not for {match[1]}")
+        raise UnavailableError(f"this package has the plugin for Slurm {releases} and not for {release}")
     return Plugin(name, file.read_bytes(), program)
 
 
