@@ -15,6 +15,7 @@ from jobacct.cgroup import readers
 from jobacct.cgroup.group import Cgroup
 from jobacct.collector.core.energy_text import metered_text
 from jobacct.collector.core.figures import COUNTERS, FIGURES
+from jobacct.collector.core.identity import SLURMS_OWN_STEPS
 from jobacct.collector.core.record import LIVE_STATES, NodeState, StepRecord
 from jobacct.collector.core.text import printable
 from jobacct.collector.energy.meter import Reading
@@ -197,7 +198,9 @@ def _add_job(families: _Families, ids: dict[str, str], job: NodeJob, records: li
     """From the job's own cgroup, which remembers ended steps, and holds their slurmstepds too."""
     cpu, memory = readers.read_cpu_stat(cgroup), readers.read_memory_stat(cgroup)
     total_s, user_s, system_s = (None if usec is None else usec / 1e6 for usec in cpu[:3])
-    limits, uid = limits_of([job.folder], job.facts), records[0].uid or 0
+    limits, uid = limits_of([job.folder], None), records[0].uid or 0
+    for own in (record.limits for record in records if record.step in SLURMS_OWN_STEPS):  # srun's may have only a part
+        limits.cpus, limits.mem_bytes = limits.cpus or own.cpus, limits.mem_bytes or own.mem_bytes
     user = printable(records[0].user or user_name(uid) or str(uid))
     held = None if memory.anon is None else memory.anon + (memory.shmem or 0)
 

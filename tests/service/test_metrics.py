@@ -42,6 +42,9 @@ def test_promtool_is_content_and_prometheus_answers_the_dashboard(top, daemon, t
         daemon.start("--energy=rapl", "--freq=task=0.5,energy=0.2", "--spool", spool)
         with prometheus(tmp_path, daemon.port) as query:
             step = MockStep(top, 42).fork(0, workload("hold", 50, 300, 10)).start(daemon)
+            wait_until(lambda: "jobacct_job_info{" in daemon.page())
+            assert "jobacct_job_cpus{" not in daemon.page(), "srun's step may have only a part of the job's CPUs"
+            batch = MockStep(top, 42, "batch").fork(0, ["/bin/cat"]).start(daemon)
             dashboard = json.loads(jobacct("daemon", "--print=dashboard").out)
             for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
                 expression = target["expr"].replace("$jobid", "42").replace("$__rate_interval", "1m")
@@ -52,7 +55,7 @@ def test_promtool_is_content_and_prometheus_answers_the_dashboard(top, daemon, t
                 else:
                     wait_until(lambda: query(expression), expression)  # noqa: B023
             # A scrape that times out on a busy machine empties every answer until the next.
-            wait_until(lambda: query('jobacct_step_written_bytes_total{jobid="42"}') == [10 * MIB + 6])
+            wait_until(lambda: query('jobacct_step_written_bytes_total{jobid="42",step="0"}') == [10 * MIB + 6])
             (peak,) = wait_until(lambda: query('jobacct_task_memory_peak_bytes{jobid="42",step="0",task="0"}'))
             assert near(peak, 50 * MIB, 0.05)
             assert wait_until(lambda: query('cgroup_cpu_total_seconds{jobid="42",step="",task=""}'))[0] >= 0.3
@@ -61,9 +64,10 @@ def test_promtool_is_content_and_prometheus_answers_the_dashboard(top, daemon, t
                 assert len(wait_until(lambda: query(selector), name)) == 1  # noqa: B023
         ours = "".join(line for line in daemon.page().splitlines(True) if not re.match(r"(# \w+ )?cgroup_", line))
         step.end(daemon)
+        batch.end(daemon)
     checked = subprocess.run(["promtool", "check", "metrics"], input=ours, capture_output=True, text=True)
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")
-    energy = ended_job(daemon.state_dir, 42).total.energy
+    energy = ended_job(daemon.state_dir, 42, 2).total.energy
     assert 0 < energy.joules < energy.node_joules
     assert wait_until(lambda: "jobid" not in daemon.page()), "an ended job keeps no series"
 
