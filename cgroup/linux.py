@@ -10,6 +10,7 @@ F_OFD_GETLK, F_OFD_SETLK = 36, 37
 
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MFD_CLOEXEC = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def pidfd_open(pid: int) -> int:
@@ -27,6 +28,10 @@ def memfd_create(name: str) -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
     return _call("memfd_create", os.fsencode(name), _MFD_CLOEXEC)
+
+
+def become_subreaper() -> None:
+    _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _call(function: str, *arguments: int | bytes) -> int:

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from jobacct.collector.host import procfs
+from jobacct.collector.host import procfs, subreaper
 from jobacct.collector.host.starter import Fields, Held, inheritable_fds
 
 _PYTHON = (sys.executable, "-P")  # -P: import nothing from the folder
@@ -36,7 +36,9 @@ class Helper:
             nowhere = theirs.enter_context(open(os.devnull, "wb")).fileno()
             fds = dict.fromkeys(inheritable_fds()) | {0: its_input, 1: its_output, 2: nowhere}
             held = theirs.enter_context(contextlib.closing(Held(fields)))
-            held.spawn("helper", fds=fds | {fd: fd for fd in pass_fds})
+            with subreaper.starting_helper() as own:
+                held.spawn("helper", fds=fds | {fd: fd for fd in pass_fds})
+                own(held.pid)
             self.pid, found = held.pid, procfs.status(held.pid)
             self._start_ticks = found.start_ticks if found else None
             held.release()

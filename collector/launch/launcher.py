@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from jobacct.cgroup import linux
 from jobacct.collector.core.errors import CommandError, JobacctError, UnavailableError, describe_fault
-from jobacct.collector.host import procfs, starter
+from jobacct.collector.host import procfs, starter, subreaper
 from jobacct.collector.host.starter import Held
 from jobacct.collector.launch.caller import share_pipes
 from jobacct.collector.launch.request import RunRequest
@@ -45,6 +45,7 @@ class Launcher:
         self._running: dict[int, int] = {}  # ranks by pid, for as long as a pid cannot have been reused
         self._unreaped: set[int] = set()
         self._signalling = threading.Lock()
+        self._reap_orphan: Callable[[int], object] = _reap_unmeasured
         self.step: AnyStep
         try:
             self.step = (
@@ -58,6 +59,9 @@ class Launcher:
 
         with shortage_explained():
             step = RunningStep(self.request.plan)
+        if self.request.plan.owns_process and step.tracker == "proc" and not step.container.path:
+            subreaper.become()
+            self._reap_orphan = step.reap_orphan
         if refusal:
             step.note(f"the node service did not measure this step: {refusal}")
         return step
@@ -143,6 +147,10 @@ class Launcher:
     def owns(self, pid: int) -> bool:
         return pid in self._unreaped
 
+    def reap_stray(self, pid: int) -> None:
+        """A child that has exited, and is no task."""
+        (self._reap_orphan if subreaper.is_of_the_job(pid) else _reap_unmeasured)(pid)
+
     def to_mains(self, send: Callable[[int], object]) -> None:
         with self._signalling:
             for pid in self._running:
@@ -227,6 +235,10 @@ class Launcher:
             for pid in list(self._unreaped):
                 self._reap(pid)
         return self.tell(lambda step: step.finish())
+
+
+def _reap_unmeasured(pid: int) -> None:
+    os.waitpid(pid, os.WNOHANG)
 
 
 def _explained(request: RunRequest, stage: int, number: int) -> JobacctError:

@@ -178,14 +178,18 @@ class Relay:
                 launcher.tell(lambda step: step.asked_to_end(number, None if to_all else group))
 
     def _reap_strays(self) -> None:
-        """The first process of a container gets its orphans. A task that has exited hides them until `wake`."""
+        """A subreaper gets orphans, as a container's init does. A task that has exited hides them until `wake`."""
+        deadline = time.monotonic() + _SWEEP_S
         with contextlib.suppress(ChildProcessError):
-            while info := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            while not self._is_over and (info := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
                 if self._launcher.owns(info.si_pid):
                     return
                 for witness in (sightings.witness for sightings in self._sightings):
                     witness.pid = None if witness.pid == info.si_pid else witness.pid
-                os.waitpid(info.si_pid, os.WNOHANG)
+                self._launcher.reap_stray(info.si_pid)
+                if time.monotonic() > deadline:  # signals must not wait for a job that makes them without end
+                    self.wake()
+                    return
 
     def _stop_with_the_job(self) -> None:
         """Ctrl-Z. A stopped collector enforces nothing, so whatever the terminal did not stop is frozen meanwhile."""

@@ -5,7 +5,7 @@ import os
 import signal
 from typing import TYPE_CHECKING
 
-from jobacct.collector.host import procfs
+from jobacct.collector.host import procfs, subreaper
 from jobacct.collector.host.starter import Held, inheritable_fds
 
 if TYPE_CHECKING:
@@ -21,7 +21,9 @@ class SignalWitness:
 
     def __init__(self, cgroup: "Cgroup | None", own_group: bool) -> None:
         self._held = Held([])
-        self._held.spawn("witness", cgroup.fd if cgroup else None, dict.fromkeys(inheritable_fds()))
+        with subreaper.starting_helper() as own:
+            self._held.spawn("witness", cgroup.fd if cgroup else None, dict.fromkeys(inheritable_fds()))
+            own(self._held.pid)
         self.pid: int | None = self._held.pid  # until it is reaped
         self._unanswered = 0
         with contextlib.suppress(OSError):

@@ -218,6 +218,11 @@ class RunningStep:
         with self._changing():
             return self._tasks.reap(pid)
 
+    def reap_orphan(self, pid: int) -> None:
+        """A zombie of the step's that this process has inherited."""
+        with self._lock:
+            self._step.tracker.reap_orphan(pid)
+
     def note_exit(self, pid: int, exit: Exit) -> None:
         with self._changing():
             self._tasks.note_exit(pid, exit)

@@ -1,5 +1,6 @@
 """What every tracker does. Calls come with the step's lock held."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from resource import struct_rusage
@@ -96,6 +97,10 @@ class Tracker(ABC):
 
     def after_reaping(self, task: Scope, wait_status: int, rusage: struct_rusage) -> None:  # noqa: B027
         """What wait4 said of it."""
+
+    def reap_orphan(self, pid: int) -> None:
+        """A zombie of the step's that this process has inherited."""
+        os.waitpid(pid, 0)
 
     def hold_shared(self, scope: Scope, least_bytes: int) -> None:  # noqa: B027
         """An earlier collector of the step knew of this much shared memory."""

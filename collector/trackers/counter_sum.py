@@ -20,8 +20,9 @@ class CounterSum:
         self._owed: dict[Hashable, float] = {}  # by ancestor: may yet turn up, if it was read just before it reaped
         self._kept = 0.0
 
-    def leave_out(self, amount: float) -> None:
-        self._kept -= amount
+    def add(self, amount: float) -> None:
+        """What no entry has, or less what one has and should not."""
+        self._kept += amount
 
     def update(self, entries: Mapping[Hashable, Count]) -> float:
         """The total so far. Each parent must have been read before its children."""

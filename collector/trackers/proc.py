@@ -1,5 +1,6 @@
 """The polling tracker. It needs no privilege and no cgroup, and sees only what is there when it looks."""
 
+import os
 from collections import defaultdict
 from collections.abc import Hashable
 from resource import struct_rusage
@@ -49,6 +50,13 @@ class _PolledTotals:
             self.sums[key] = max(self.counter_sums[key].update(entries), 0)
 
 
+def _counters_of(rusage: struct_rusage, with_io: bool) -> dict[str, float]:
+    counters = {"cpu.user_s": rusage.ru_utime, "cpu.system_s": rusage.ru_stime, "memory.major_faults": rusage.ru_majflt}
+    if with_io:
+        counters |= {"io.block_read_bytes": rusage.ru_inblock * 512, "io.block_write_bytes": rusage.ru_oublock * 512}
+    return counters
+
+
 class ProcTracker(ScanningTracker[_PolledTotals]):
     name = "proc"
     polls = True
@@ -59,7 +67,7 @@ class ProcTracker(ScanningTracker[_PolledTotals]):
         self._members: dict[int, _PolledProcess] = {}  # by pid, parents first
         self._reaped: dict[Scope, _PolledProcess] = {}  # tasks whose rusage is about to come
         if setup.step.cgroup is None:
-            self.blind_spot = "measured by polling alone: what orphans used since they were last seen is missing"
+            self.blind_spot = "measured by polling alone: what orphans used since they were last seen may be missing"
 
     def task_began(self, task: Scope, may_have_run: bool) -> None:
         stat = self._scan.add_root(task)
@@ -74,30 +82,45 @@ class ProcTracker(ScanningTracker[_PolledTotals]):
         self._poll(adopting=self._step)
 
     def before_reaping(self, task: Scope) -> None:
-        member = self._members.get(task.pid or 0)
-        if member and (stat := procfs.status(member.stat.pid)) and member.is_same(stat):
-            self._look(member, stat)
+        if member := self._last_look(task.pid or 0):
             self._reaped[task] = member
 
     def after_reaping(self, task: Scope, wait_status: int, rusage: struct_rusage) -> None:
-        if not (member := self._reaped.pop(task, None)):
+        if member := self._reaped.pop(task, None):
+            self._take_rusage(member, wait_status, rusage)
+
+    def reap_orphan(self, pid: int) -> None:
+        """One that no poll saw costs no reading of /proc, since a job can make them fast."""
+        member = self._last_look(pid)
+        _, wait_status, rusage = os.wait4(pid, 0)
+        if member:
+            member.parent = None
+            self._take_rusage(member, wait_status, rusage)
             return
+        task = self._scan.only_task
+        for scope in filter(None, (self._step, task)):
+            for key, total in _counters_of(rusage, with_io=True).items():
+                self._totals[scope].counter_sums[key].add(total)
+        self._table.weigh_unknown(task or self._step, rusage.ru_maxrss * 1024)
+
+    def _last_look(self, pid: int) -> _PolledProcess | None:
+        member = self._members.get(pid)
+        if not (member and (stat := procfs.status(pid)) and member.is_same(stat)):
+            return None
+        self._look(member, stat)
+        return member
+
+    def _take_rusage(self, member: _PolledProcess, wait_status: int, rusage: struct_rusage) -> None:
         counters, process, member.has_rusage = member.counters, member.node.process, True
-        whole = {
-            "cpu.user_s": rusage.ru_utime,
-            "cpu.system_s": rusage.ru_stime,
-            "memory.major_faults": rusage.ru_majflt,
-        }
-        if not member.io_is_fresh:  # most kernels let only root read a zombie's file
-            whole |= {"io.block_read_bytes": rusage.ru_inblock * 512, "io.block_write_bytes": rusage.ru_oublock * 512}
-        for key, total in whole.items():
+        # Most kernels let only root read a zombie's I/O.
+        for key, total in _counters_of(rusage, with_io=not member.io_is_fresh).items():
             own = min(counters.get(key, (0, 0))[0], total)
             counters[key] = own, total - own
         if not member.stat.has_reaped:
             procstat.raise_peak(process, rusage.ru_maxrss * 1024)
             self._table.weigh(member.node)
         else:
-            self._table.weigh_unknown(task, rusage.ru_maxrss * 1024)
+            self._table.weigh_unknown(member.node.task or self._step, rusage.ru_maxrss * 1024)
         self._end(member, now_s(), wait_status)
 
     def _admit(self, sighting: Sighting, parent: _PolledProcess | None) -> _PolledProcess:
@@ -130,7 +153,7 @@ class ProcTracker(ScanningTracker[_PolledTotals]):
             if adopting and (new or joins):  # the children that it reaped before it came are not the step's
                 for totals in self._totals_of(member.node)[0 if new else 1 :]:
                     for key, (_, reaped) in member.counters.items():
-                        totals.counter_sums[key].leave_out(reaped)
+                        totals.counter_sums[key].add(-reaped)
             if stat.ended:
                 self._end(member, None, stat.wait_status or (0 if member.traceable else None))
             members[pid] = member

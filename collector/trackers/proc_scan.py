@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
-from jobacct.collector.host import procfs
+from jobacct.collector.host import procfs, subreaper
 from jobacct.collector.host.procfs import Stat
 from jobacct.collector.trackers.base import Setup, Tracker
 from jobacct.collector.trackers.oom_witness import OomWitness
@@ -108,7 +108,7 @@ class ProcScan:
                         self._strangers.add(pid)
 
     def _stray(self, stat: Stat) -> Sighting | None:
-        """An orphan that we never saw with its parent shows itself by its group, its session or its environment."""
+        """An orphan that we never saw with its parent shows itself by its group, session, environment or reaper."""
         if stat.pid == os.getpid():
             return None
         for leader in (stat.group, stat.session):
@@ -121,7 +121,11 @@ class ProcScan:
                 if (task.mark or "").encode() in names:
                     return Sighting(stat, task)
             self._unmarked.add(stat.key)
-        return None
+        return Sighting(stat, self.only_task) if subreaper.has_inherited(stat) else None
+
+    @property
+    def only_task(self) -> Scope | None:
+        return self.tasks[0] if len(self.tasks) == 1 else None
 
     def _environment(self, stat: Stat) -> bytes:
         """A daemon often execs just as its step ends. One that is stuck in that is waited for only once."""
