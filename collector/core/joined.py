@@ -1,6 +1,6 @@
 """What the nodes measured, joined with what Slurm says: Slurm's word stands for all but usage and a seen exit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from jobacct.collector.core.record import LIVE_STATES, Exit, ListedStep, Request
 from jobacct.collector.core.text import clipped
 
 _MAY_GO_ON = "Slurm has not yet said that the job is over, so its state and figures are those of its steps so far"
+_RESIZED = "the job was resized, and all that a step used counts for the size at which it started"
 _MOST_NOTES = 20
 _LONGEST_LIST = 200
 
@@ -83,7 +84,7 @@ def job_record(
     if gaps:
         record = _lacking(record, gaps)
     if not allocation:
-        if not any(part.step in SLURMS_OWN_STEPS for part in parts) and record.state not in LIVE_STATES:
+        if may_go_on(part.step for part in parts) and record.state not in LIVE_STATES:
             record.quality = replace(record.quality, notes=[*record.quality.notes, _MAY_GO_ON])
         return record
     record.allocation, record.request = allocation.allocation, _either(allocation.request, record.request)
@@ -95,12 +96,19 @@ def job_record(
     record.suspended_s = allocation.suspended_s
     if (whole_s := allocation.elapsed_s) is not None:  # Slurm counts whole seconds, which is crude for a short job
         record.elapsed_s = min(max(record.elapsed_s or 0, whole_s), whole_s + 0.999)
+    if record.allocation and record.allocation.resized:
+        record.quality = replace(record.quality, complete=False, notes=[*record.quality.notes, _RESIZED])
     used = {part.node for part in parts}
     if not gaps and len(used) < (record.request.nodes or 0):
         idle = clipped(",".join(node for node in allocation.node.split(",") if node not in used), _LONGEST_LIST)
         note = f"no step ran on {idle}, so the figures, energy included, leave that out"
         record.quality = replace(record.quality, notes=[*record.quality.notes, note])
     return record
+
+
+def may_go_on(steps: Iterable[str]) -> bool:
+    """Of a Slurm job that is not joined: its first steps are on record long before it ends."""
+    return not any(step in SLURMS_OWN_STEPS for step in steps)
 
 
 def _peak_since(start_unix_s: float | None, measured: StepRecord) -> float | None:

@@ -103,6 +103,7 @@ def _identity(parts: list[StepRecord]) -> StepRecord:
         name=agreed(_values(parts, "name")),
         tags=_tags(parts),
         unverified=any(_values(parts, "unverified")),
+        nested=all(_values(parts, "nested")),
         request=_request(parts),
         state=worst.state,
         reason=worst.reason,

@@ -256,6 +256,7 @@ class Allocation(Part):
     requested_tres: str | None = None
     allocated_tres: str | None = None
     derived_exit: Exit = field(default_factory=Exit)
+    resized: bool = False  # it is one of the job's several sizes
     steps: list[ListedStep] = field(default_factory=list)
 
 
@@ -341,6 +342,7 @@ class StepRecord(Part):
     name: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
     unverified: bool = False  # root measured it, but its ids, node and request are its owner's word
+    nested: bool = False  # a run inside another run, whose record has this one's work too
     cluster: str | None = None
     attempt: int | None = None  # how often the job had been restarted
     account: str | None = None

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from jobacct.cgroup import linux
@@ -154,6 +154,11 @@ def send_signal(pid: int, start_ticks: int | None, number: int) -> bool:
 
 def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def ancestors(pid: int) -> Iterator[int]:
+    while (found := status(pid)) and (pid := found.parent):
+        yield pid
 
 
 def offspring(pid: int) -> list[int]:

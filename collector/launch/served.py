@@ -292,9 +292,10 @@ def _opening(plan: Plan, step_id: str) -> Iterator[Pair]:
             break
         yield "arg", word
     for key, value in plan.identity:
-        yield from (
-            (("tag", f"{name}={text}") for name, text in value.items()) if isinstance(value, dict) else [(key, value)]
-        )
+        if isinstance(value, dict):
+            yield from (("tag", f"{name}={text}") for name, text in value.items())
+        else:
+            yield key, int(value) if isinstance(value, bool) else value
     yield from {"mem_bytes": settings.mem, "request.mem_bytes": settings.mem_asked}.items()
     yield "vsize_percent", settings.vsize_factor and math.ceil(settings.vsize_factor)
     times = {"time": settings.time, "cpu_time": settings.cpu_time, "grace": settings.grace, "freq": settings.freq.task}

@@ -79,7 +79,11 @@ def plan_of(claims: Claims, peer_uid: int, site: Settings) -> Plan:
         raise InputError(f"the command is longer than {_LONGEST_COMMAND:,} characters", "send only its start")
     texts, identity = claims.texts, labels_of(claims.texts.get("name"), parse_tags(claims.each("tag")))
     identity += [(key, claims.number(key, below=2**53) or None) for key in _REQUESTED if key in texts]
-    identity += [("cluster", claims.word("cluster")), ("unverified", bool(peer_uid))]
+    identity += [
+        ("cluster", claims.word("cluster")),
+        ("nested", claims.is_set("nested")),
+        ("unverified", bool(peer_uid)),
+    ]
     instance = check_id(texts["instance"], "instance") if "instance" in texts else None
     plan = Plan(
         _settings_of(claims, site),

@@ -58,8 +58,10 @@ def _records(sacct: Sacct, jobs: Collection[str], columns: Sequence[str]) -> Ite
         job, _, step = cells["JobIDRaw"].partition(".")
         if not step:
             yield from [record] if record else ()
+            follows_a_size = bool(record and (record.job, record.state) == (job, "RESIZING"))
             wanted = job in jobs or cells["JobID"].partition("+")[0] in jobs  # an array's id selects all its tasks
-            record = _allocation(cells) if wanted else None
+            if (record := _allocation(cells) if wanted else None) and record.allocation:
+                record.allocation.resized = follows_a_size or record.state == "RESIZING"
         elif record and record.allocation and record.job == job:
             record.allocation.steps.append(_step(step, cells, record))
     yield from [record] if record else ()

@@ -4,7 +4,7 @@ from jobacct.collector.usage.dialects import DUCKDB
 from jobacct.collector.usage.duck import Cursor
 from jobacct.collector.usage.periods import edges_of
 from jobacct.collector.usage.question import EFFICIENCIES
-from jobacct.collector.usage.statement import KEPT_KEYS, STEPWISE, overlaps, share, step_sums, with_periods
+from jobacct.collector.usage.statement import KEPT_KEYS, OUTERMOST, STEPWISE, overlaps, share, step_sums, with_periods
 from jobacct.collector.usage.tables import SUMS
 
 
@@ -21,7 +21,7 @@ def fold_months(sql: Cursor, before: float, among: str = "jobs") -> None:
     of_steps = step_sums(DUCKDB, ["p.since", "p.until"], periods, "p.since", "p.until")
     flags = ("uid", *KEPT_KEYS.values(), "complete", "sampled", "unverified")
     same = ", ".join(f"j.{column}" for column in (*flags, "peak_bytes"))
-    taken = f"j.end_unix_s < $1 AND j.run_id IN (SELECT run_id FROM {among})"
+    taken = f"j.end_unix_s < $1 AND {OUTERMOST} AND j.run_id IN (SELECT run_id FROM {among})"
     shares = (
         f"SELECT {same}, p.since AS start_unix_s, p.until AS end_unix_s,"
         " CASE WHEN j.start_unix_s < p.since THEN p.since END AS carried_from_unix_s,"

@@ -86,6 +86,12 @@ class Question:
         return "name" in self.by and "job" not in self.by
 
     @property
+    def tells_runs_apart(self) -> bool:
+        """Whether a run inside another counts. Otherwise it would be in the same sum twice."""
+        labels = (key.partition(":")[0] in ("job", "name", "tag") for key in self.by)
+        return any((self.jobs, self.names, self.tags, *labels))
+
+    @property
     def columns(self) -> list[str]:
         return [*self.keys, *COLUMNS, *(SUGGESTED if self.suggests else ())]
 

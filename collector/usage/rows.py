@@ -8,7 +8,8 @@ from operator import attrgetter
 from jobacct.collector.core.allocation import requested
 from jobacct.collector.core.devices import gpu_peak_bytes, gpu_sum
 from jobacct.collector.core.ending import end_of, start_of
-from jobacct.collector.core.identity import SLURMS_OWN_STEPS, family_of, job_label
+from jobacct.collector.core.identity import family_of, job_label
+from jobacct.collector.core.joined import may_go_on
 from jobacct.collector.core.record import LIVE_STATES, StepRecord
 from jobacct.collector.history.jobs import Job, Stored
 from jobacct.collector.reports import sacct
@@ -44,6 +45,7 @@ def job_row(job: Job) -> FlatRow:
         "submit_unix_s": total.allocation and total.allocation.submit_unix_s,
         "request_time_s": requested(total).time_s,
         "scheduled": job.scheduled,
+        "nested": total.nested,
         "joined": bool(job.allocation),
         "complete": (complete := row["complete"] and _is_over(job)),
         "peak_reliable": complete and row["peak_bytes"] is not None and peak_is_reliable(total),
@@ -140,5 +142,4 @@ def _is_whole(record: StepRecord) -> bool:
 
 
 def _is_over(job: Job) -> bool:
-    """The first steps of a Slurm job are on record long before it ends."""
-    return not job.scheduled or bool(job.allocation) or any(name in job.steps for name in SLURMS_OWN_STEPS)
+    return not job.scheduled or bool(job.allocation) or not may_go_on(job.steps)

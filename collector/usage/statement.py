@@ -24,6 +24,7 @@ KEPT_KEYS = {
 }
 _FOREVER = 1e12
 STEPWISE = "coalesce(j.stepwise, FALSE)"
+OUTERMOST = "NOT coalesce(j.nested, FALSE)"
 
 
 def overlaps(since: str, until: str) -> str:
@@ -123,6 +124,8 @@ class Statement:
     def _detailed(self) -> Iterator[str]:
         """These mean what they do in reports/sacct_filters.py, except that a state never depends on the window."""
         question = self.question
+        if not question.tells_runs_apart:
+            yield OUTERMOST
         if ids := question.jobs:
             families = [int(one) for one in ids if re.fullmatch(r"0|[1-9][0-9]{0,9}", one)]
             members = f" OR {_among('j.family', families)}" if families else ""

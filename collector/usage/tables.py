@@ -45,7 +45,7 @@ JOBS: Columns = (
     | _SUMS
     | _typed("BIGINT", "family attempt cpus records advised_mem_bytes advised_cpus")
     | _typed("DOUBLE", "submit_unix_s request_time_s")
-    | _typed("BOOLEAN", "scheduled joined peak_reliable stepwise idle")
+    | _typed("BOOLEAN", "scheduled joined peak_reliable stepwise idle nested")
 )
 STEPS: Columns = _IDS | _typed("VARCHAR", "step") | _RUN
 # A job on one of its nodes, with the job's times. For a `stepwise` job it is one `step` there, with the step's times.

@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -37,6 +38,7 @@ def test_the_job_has_the_pipes_descriptors_and_environment_that_we_were_given():
     environment = {"PATH": os.environ["PATH"], "ODD.NAME": "a\nb", "JOBACCT_STATE_DIR": os.environ["JOBACCT_STATE_DIR"]}
     done = jobacct("run", "-q", "--job", "7", "--", "env", "-0", env=environment)
     ours = {"JOBACCT_JOB": "7", "JOBACCT_STEP": "0", "JOBACCT_RANK": "0", "JOBACCT_NTASKS": "1"}
+    ours["JOBACCT_RECORDER"] = mock.ANY
     assert dict(item.split("=", 1) for item in done.stdout.split("\0")[:-1]) == environment | ours
     with open(os.devnull) as extra:
         script = "tr a-z A-Z; ls /proc/$$/fd; grep -E 'Sig(Blk|Ign)' /proc/self/status; echo err >&2"

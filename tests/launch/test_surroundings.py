@@ -40,6 +40,22 @@ def test_a_run_inside_a_run(tmp_path):
     assert [process.comm for process in tree[:5]] == ["jobacct", "start-task", "sh", "signal-witness", "signal-witness"]
 
 
+@pytest.mark.host
+def test_usage_has_the_work_of_a_run_inside_a_run_once(tmp_path):
+    def cpu_s(*options):
+        rows = json.loads(jobacct("usage", "--json", *options, env=environment).stdout)
+        return [row["cpu_s"] for row in rows]
+
+    environment, inner = os.environ | {"JOBACCT_STATE_DIR": str(tmp_path)}, [*JOBACCT, "run", "--name", "inner", "--"]
+    jobacct("run", "--name", "outer", "--", *inner, *workload("burn", 300), env=environment)
+    whole, part = cpu_s("--by", "name")
+    assert cpu_s() == [whole] and 0.3 <= part < whole
+    # Neither an outer run that keeps no record, nor a variable that came along to another job, hides a run.
+    jobacct("run", "--no-history", "--", *inner, *workload("burn", 300), env=environment)
+    jobacct(*inner[1:], *workload("burn", 300), env=environment | {"JOBACCT_RECORDER": "2:0"})
+    assert near(cpu_s()[0] - whole, 0.6, 0.1)
+
+
 @pytest.mark.guest
 def test_inside_pid_and_cgroup_namespaces(tmp_path):
     remount = 'umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup && exec "$@"'

@@ -13,6 +13,7 @@ from jobacct.collector.history.reader import History
 from jobacct.collector.service import join
 from jobacct.collector.service.sacct_client import Sacct
 from jobacct.collector.service.sacct_jobs import allocations
+from jobacct.collector.usage.rows import job_row
 from tests.support.fake_sacct import fake_sacct, row  # noqa: F401
 from tests.support.history import HOSTILE, MIB, jobacct, running, slurm_step, store
 from tests.support.steps import wait_until
@@ -293,4 +294,6 @@ def test_a_resized_job_is_joined_to_its_end(sacct, service, state_dir, first_s):
     sacct.has([*before, row("1", cut, State="TIMEOUT"), row("1", T)])  # the last has reused the id
     await_rest(joiner, state_dir)
     assert sorted((total.state, total.node) for total in joined()) == [("RESIZING", "n1,n2"), ("TIMEOUT", "n1")]
+    rows = [job_row(job) for job in History().jobs(Selection())]
+    assert [(row["complete"], row["idle"], row["wasted_cpu_s"]) for row in rows] == [(False, False, None)] * 2
     assert History().job("1").steps["batch"].record.state == "COMPLETED"

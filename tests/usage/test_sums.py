@@ -211,6 +211,20 @@ def test_monthly_totals_give_the_same_sums_and_counts():
     assert [month for month, p95 in months if p95 is not None] == ["2026-04"]
 
 
+def test_a_run_inside_a_run_counts_only_where_the_two_are_told_apart(holding):
+    with holding([job(1, cpu_s=10, name="make"), job(2, cpu_s=8, name="cc", nested=True)]) as engine:
+        assert picked(engine, "jobs cpu_s") == [(1, 10)]
+        assert picked(engine, "name cpu_s", by=["name"]) == [("make", 10), ("cc", 8)]
+        assert asked(engine, by=["name"], parts=["total"]).parts["total"][0]["cpu_s"] == 10
+        assert picked(engine, "cpu_s", names=["cc"]) == picked(engine, "cpu_s", jobs=["2"]) == [(8,)]
+
+
+def test_monthly_totals_have_a_nested_run_s_work_once():
+    with duck_holding([job(1, at("2026-01-20"), cpu_s=10), job(2, at("2026-01-20"), cpu_s=8, nested=True)]) as sql:
+        folded(sql, "2026-04-01")
+        assert picked(duckdb_engine(sql), "jobs cpu_s") == [(1, 10)]
+
+
 def test_monthly_totals_count_a_job_only_in_the_months_in_which_a_step_ran():
     january, march = at("2026-01-20"), at("2026-03-20")
     rows = [job(1, january, march - january, cpu_s=3, stepwise=True)]
