@@ -30,8 +30,8 @@ def memfd_create(name: str) -> int:
     return _call("memfd_create", os.fsencode(name), _MFD_CLOEXEC)
 
 
-def become_subreaper() -> None:
-    _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+def set_subreaper(is_one: bool) -> None:
+    _call("prctl", _PR_SET_CHILD_SUBREAPER, is_one, 0, 0, 0)
 
 
 def _call(function: str, *arguments: int | bytes) -> int:

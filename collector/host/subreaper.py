@@ -17,8 +17,14 @@ def become() -> None:
     global _helpers
     if os.getpid() != 1 and not _has_children():
         with contextlib.suppress(OSError, ImportError):
-            linux.become_subreaper()
+            linux.set_subreaper(True)
             _helpers = set()
+
+
+def resign() -> None:
+    """Before an exec, which would make the new program a subreaper."""
+    if _helpers is not None:
+        linux.set_subreaper(False)
 
 
 def _has_children() -> bool:

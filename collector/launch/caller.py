@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from jobacct.collector.core.errors import InputError
-from jobacct.collector.host import procfs
+from jobacct.collector.host import procfs, subreaper
 from jobacct.collector.host.starter import ALL_SIGNALS, Fields, inheritable_fds, mask_of
 
 _PYTHON_IGNORES = {signal.SIGPIPE, signal.SIGXFSZ}
@@ -57,6 +57,7 @@ class Caller(NamedTuple):
             os.umask(self.umask)
         variables = {name: value for name, value in self.variables().items() if name}
         signal.pthread_sigmask(signal.SIG_SETMASK, [one for one in ALL_SIGNALS if self.blocked & mask_of([one])])
+        subreaper.resign()
         os.execvpe(command[0], list(command), variables)
 
 

@@ -7,14 +7,13 @@ from typing import NamedTuple
 from jobacct.collector.config import Settings
 from jobacct.collector.core.errors import InputError
 from jobacct.collector.core.units import check_id, parse_gpus
-from jobacct.collector.host import procfs
 from jobacct.collector.host.starter import Fields
 from jobacct.collector.host.users import User, find_user
+from jobacct.collector.launch import recorder
 from jobacct.collector.launch.caller import Caller
 from jobacct.collector.step.plan import Plan, new_job_id, words_of
 
 MOST_TASKS = 1024
-_RECORDER = "JOBACCT_RECORDER"  # the pid of the nearest run that keeps a record, and whose that is
 
 
 class RunRequest(NamedTuple):
@@ -28,8 +27,7 @@ class RunRequest(NamedTuple):
         """What start-task is to make of this rank."""
         ids = {"JOB": self.plan.job, "STEP": step_id, "RANK": rank, "NTASKS": len(self.ranks)}
         ours = {f"JOBACCT_{name}": str(value) for name, value in ids.items()} | dict(variables)
-        if self.plan.settings.history:
-            ours[_RECORDER] = f"{os.getpid()}:{self.plan.uid}"
+        ours |= recorder.announcement(self.plan)
         fields: Fields = [("scripts", 1), *(("arg", word) for word in self.plan.command)]
         if user := self.user:
             ours |= {"HOME": user.home, "USER": user.name, "LOGNAME": user.name}
@@ -76,16 +74,10 @@ def make_request(
         )
     else:
         plan = plan._replace(job=new_job_id(), step=step_id or "0")
-    if _is_recorded_already(environment, plan.uid):
+    if recorder.is_recorded_already(environment, plan):
         plan = plan._replace(identity=[*plan.identity, ("nested", True)])
     other = owner if plan.uid != os.geteuid() else None
     return RunRequest(plan, range(first_rank, first_rank + count), node_id, other, caller)
-
-
-def _is_recorded_already(environment: Mapping[str, str], uid: int) -> bool:
-    """The variable alone will not do, since sbatch takes it to jobs that run elsewhere."""
-    recorder, _, owner = environment.get(_RECORDER, "").partition(":")
-    return owner == str(uid) and recorder in map(str, procfs.ancestors(os.getpid()))
 
 
 def _slurms_word(environment: Mapping[str, str], in_srun: bool) -> list[tuple[str, object]]:

@@ -53,15 +53,15 @@ def _with_attempts(records: Iterator[StepRecord]) -> Iterator[StepRecord]:
 
 
 def _records(sacct: Sacct, jobs: Collection[str], columns: Sequence[str]) -> Iterator[StepRecord]:
-    record = None
+    record, states = None, dict[str, State]()  # of each id's latest row
     for cells in sacct.rows(columns, "--duplicates", "--allusers", f"--jobs={','.join(jobs)}"):
         job, _, step = cells["JobIDRaw"].partition(".")
         if not step:
             yield from [record] if record else ()
-            follows_a_size = bool(record and (record.job, record.state) == (job, "RESIZING"))
             wanted = job in jobs or cells["JobID"].partition("+")[0] in jobs  # an array's id selects all its tasks
             if (record := _allocation(cells) if wanted else None) and record.allocation:
-                record.allocation.resized = follows_a_size or record.state == "RESIZING"
+                record.allocation.resized = "RESIZING" in (record.state, states.get(job))
+                states[job] = record.state
         elif record and record.allocation and record.job == job:
             record.allocation.steps.append(_step(step, cells, record))
     yield from [record] if record else ()

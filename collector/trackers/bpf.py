@@ -69,6 +69,8 @@ class BpfTracker(Tracker):
         self._founders: list[Scope] = []  # tasks of a family that the kernel has yet to be told of
         self._lone_cpu_s = 0.0
         self._overdue: set[Scope] = set()  # empty, though the hooks have yet to see some of their processes end
+        self._awaited: set[Scope] = set()  # those of them that have had their wait
+        self._is_over = False
         with _translated():
             self._lib = library()
             self._events = self._event_reader(setup.table)
@@ -235,7 +237,7 @@ class BpfTracker(Tracker):
 
     def finish(self) -> None:
         """A process's last CPU time comes an RCU grace period after it is reaped. A lone one's is known already."""
-        deadline = time.monotonic() + _LAST_EVENTS_S
+        deadline, self._is_over, self._awaited = time.monotonic() + _LAST_EVENTS_S, True, set()
         self._catch_up()
         is_known = self._table.count == 1 and (self._step.cgroup or self._lone_cpu_s)
         while self._table.waiting and not is_known and time.monotonic() < deadline:
@@ -287,8 +289,10 @@ class BpfTracker(Tracker):
     def _await_skipped_exits(self, scopes: Collection[Scope]) -> bool:
         """After a pass; True if it took a wait. An exit whose hook was skipped is made up when the thread is freed."""
         overdue = set(filter(self._is_overdue, scopes))
-        new, deadline = overdue - self._overdue, time.monotonic() + _FREEING_S
+        new = [scope for scope in overdue - self._awaited if self._is_over or not self._is_unreaped(scope)]
         self._overdue = self._overdue.difference(scopes) | overdue
+        self._awaited = self._awaited.union(new) & self._overdue
+        deadline = time.monotonic() + _FREEING_S
         while any(map(self._is_overdue, new)) and time.monotonic() < deadline:
             time.sleep(0.002)
         return bool(new)
@@ -299,8 +303,17 @@ class BpfTracker(Tracker):
             return False
         if scope.cgroup:
             return not scope.cgroup.populated()
-        family = (node for node in self._table.living.values() if scope in (self._step, node.task))
-        return not any(procfs.is_running(node.process.pid or 0, node.start_ticks) for node in family)
+        return all(stat.ended for stat in self._in_proc(scope))
+
+    def _is_unreaped(self, scope: Scope) -> bool:
+        """Nothing is freed until then, and it may be our own caller who is to reap it."""
+        return any(self._in_proc(scope))
+
+    def _in_proc(self, scope: Scope) -> Iterator[procfs.Stat]:
+        for node in self._table.living.values():
+            stat = procfs.status(node.process.pid or 0) if scope in (self._step, node.task) else None
+            if stat and stat.start_ticks == node.start_ticks:
+                yield stat
 
     def _reading(
         self, scope: Scope, ended: tuple[int, ...], anon_before: int, new_interval: bool, known: Known

@@ -68,7 +68,7 @@ def trino_engine(address: TrinoAddress) -> Iterator[Engine]:
             rows: Sequence[Sequence[Any]] = connection.cursor().execute(text, values).fetchall()
         except trino.exceptions.TrinoQueryError as error:
             cause = f"Trino at {address} cannot answer: {clipped(str(error.message), 300)}"
-            raise UnavailableError(cause, "check that the schema has the tables jobs, nodes and months") from error
+            raise UnavailableError(cause, "export again, and run the new trino.sql in that schema") from error
         except (trino.exceptions.Error, trino.exceptions.HttpError, OSError, ValueError, KeyError) as error:
             cause = f"Trino at {address} does not answer ({clipped(str(error), 300)})"
             raise UnavailableError(cause, "check the address, and that Trino runs there") from error

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from jobacct.bpf.loader import LibbpfLoader
+from jobacct.collector import Gather
 from tests.support.steps import near, run_here
 from tests.support.workloads import MIB, shell
 
@@ -38,3 +39,14 @@ def test_totals_are_not_exact_if_an_exit_is_never_made_up(monkeypatch):
     record, _ = run_here(WRITERS, tracker="bpf")
     assert record.processes.running == 0 < record.quality.lost_events
     assert record.quality.sources["processes.count"] == "sampled"
+
+
+def test_a_reading_of_a_zombie_does_not_use_up_the_wait(monkeypatch):
+    detach(monkeypatch, "exit")
+    with Gather(tracker="bpf", history=False) as gather:
+        process = gather.popen(["true"])
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        gather.stat_all_tasks()
+        process.wait()
+        record = gather.close()
+    assert (record.quality.lost_events, record.quality.sources["processes.count"]) == (0, "exact")

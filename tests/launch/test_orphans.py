@@ -46,3 +46,12 @@ def test_the_orphans_of_a_child_that_jobacct_began_with_are_left_alone():
     record, (orphan,) = run("sleep 1.5", before=["sh", "-c", f'sh -c {stranger} & exec "$@"', "sh"])
     assert procfs.is_alive(orphan) and record["processes"]["killed"] == 0
     os.kill(orphan, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("processes", [2, 3])
+def test_a_job_that_runs_unmeasured_is_no_subreaper(processes):
+    ask = "import ctypes as c; c.CDLL(None).prctl(37, c.byref(it := c.c_int())); print(it.value)"
+    *start, program = as_nobody()
+    limited = ["unshare", "--user", "prlimit", f"--nproc={processes}"]  # which counts no other process of this user's
+    command = [*start, *limited, program, "run", "-q", "--", "/usr/bin/python3", "-c", ask]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=120).stdout == "0\n"

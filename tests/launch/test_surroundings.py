@@ -50,10 +50,21 @@ def test_usage_has_the_work_of_a_run_inside_a_run_once(tmp_path):
     jobacct("run", "--name", "outer", "--", *inner, *workload("burn", 300), env=environment)
     whole, part = cpu_s("--by", "name")
     assert cpu_s() == [whole] and 0.3 <= part < whole
-    # Neither an outer run that keeps no record, nor a variable that came along to another job, hides a run.
-    jobacct("run", "--no-history", "--", *inner, *workload("burn", 300), env=environment)
-    jobacct(*inner[1:], *workload("burn", 300), env=environment | {"JOBACCT_RECORDER": "2:0"})
-    assert near(cpu_s()[0] - whole, 0.6, 0.1)
+
+
+@pytest.mark.host
+def test_a_run_is_nested_only_in_one_that_records_its_work_in_the_same_place(tmp_path):
+    def is_nested(*before):
+        inner = [*JOBACCT, "run", "-q", "--json", "-", "--", "true"]
+        return json.loads(subprocess.check_output([*before, *inner]))["nested"]
+
+    outer = [*JOBACCT, "run", "-q"]
+    assert is_nested(*outer, "--", *outer, "--no-history", "--")
+    assert is_nested(*outer, "--", "sh", "-c", '(sleep 0.2 && exec "$@" &) | cat', "sh"), "an orphan"
+    assert not is_nested(*outer, "--no-history", "--")
+    assert not is_nested(*outer, "--", "env", f"JOBACCT_STATE_DIR={tmp_path}")
+    with started([*outer, "--", "sh", "-c", "echo $JOBACCT_RECORDER; exec cat"], ready=0) as beside:
+        assert not is_nested("env", f"JOBACCT_RECORDER={beside.stdout.readline().decode().strip()}"), "as by sbatch"
 
 
 @pytest.mark.guest

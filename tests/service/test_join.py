@@ -97,6 +97,11 @@ def test_without_a_column_for_it_the_attempt_is_counted(sacct, monkeypatch):
     assert [record.attempt for record in read("1")] == [0, 0, 1, 1, 2]
 
 
+def test_every_size_of_a_resized_job_is_marked_whatever_sacct_lists_between(sacct):
+    sacct.has([row("1", T, State="RESIZING"), row("2", T + 10), row("1", T + 20), row("1", T + 9000)])
+    assert [record.allocation.resized for record in read("1", "2")] == [True, False, True, False]
+
+
 def test_no_text_forges_a_row(sacct):
     """Not even with all that the command line shows, and the whole answer to an earlier call."""
     sacct.has([row("2", T, State="FAILED")])
