@@ -25,6 +25,7 @@ ADDED_KEYS = {
     "gpus": None,
     "tags": {},
     "unverified": False,
+    "nested": False,
 }
 ADDED_FIGURES = {
     "memory": {
