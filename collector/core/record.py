@@ -256,8 +256,8 @@ class Allocation(Part):
     requested_tres: str | None = None
     allocated_tres: str | None = None
     derived_exit: Exit = field(default_factory=Exit)
-    resized: bool = False  # it is one of the job's several sizes
     steps: list[ListedStep] = field(default_factory=list)
+    resized: bool = False  # it is one of the job's several sizes
 
 
 @_part

@@ -21,7 +21,7 @@ from tests.support.unprivileged import own_cgroup
 pytestmark = [pytest.mark.kernel, pytest.mark.host]
 
 LIBC = ctypes.CDLL(None)
-NAMED_IN_THE_DOCS = re.compile(rb"^env JOBACCT_(JOB|STEP|RANK|NTASKS|TASK_\w+)=.*\n", re.MULTILINE)
+NAMED_IN_THE_DOCS = re.compile(rb"^env JOBACCT_(JOB|STEP|RANK|NTASKS|RECORDER|TASK_\w+)=.*\n", re.MULTILINE)
 CATCHABLE = sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 STOPPING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 
