@@ -7,6 +7,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -219,13 +220,15 @@ def test_logins_that_the_extern_step_adopts_are_counted_once(slurm, running, tmp
                 "-c",
                 login,
             )
+        time.sleep(2.5)  # Slurm looks for a login's end each second, and before 24.11.6 crashes if it sees it too late
         running.let_go(job)
         row = steps_of(slurm, job)["extern"]
     assert near(size(row["MaxRSS"]), 70 * MIB, 0.03)
     assert near(size(tres(row["TRESUsageInTot"])["mem"]), 70 * MIB, 0.03)
     assert near(size(row["MaxDiskWrite"]), 20 * MIB, 0.01)
     truth_s = account(job, 2).steps["extern"].record.cpu.total_s
-    assert (truth_s >= 2, abs(seconds(row["TotalCPU"]) - truth_s) <= 0.7) == (True, True)
+    assert truth_s >= 2
+    assert abs(seconds(row["TotalCPU"]) - truth_s) < 1  # ours is whole seconds, and Slurm adds a fraction of its own
 
 
 @pytest.mark.full
