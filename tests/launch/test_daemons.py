@@ -365,18 +365,22 @@ def test_a_launcher_that_is_killed_at_random_keeps_one_right_record_for_each_ste
         "lasting": (start + f'until [ -e {over} ]; do sleep 0.5; done | "$0" hold 8; exit 3', {}),
         "limited": (start + "exec sleep 280", {"time": "1s", "grace": 1}),
     }
+
+    def submit(kind, number):
+        script, settings = kinds[kind]
+        spec = {"command": ["sh", "-c", script, WORKLOAD, f"{tmp_path}/{kind}{number}.ran"], **settings}
+        (tmp_path / f"{kind}{number}.json").write_text(json.dumps(spec))
+
     with own_cgroup() as home:
         daemon = [*entering(home), sys.executable, EXAMPLE, tmp_path, "--job=j"]
         for number in range(kills):
-            name = f"{list(kinds)[number % 3]}{number}"
-            script, settings = kinds[name.rstrip("0123456789")]
-            spec = {"command": ["sh", "-c", script, WORKLOAD, f"{tmp_path}/{name}.ran"], **settings}
-            (tmp_path / f"{name}.json").write_text(json.dumps(spec))
+            submit(list(kinds)[number % 3], number)
             with subprocess.Popen(daemon, stdout=subprocess.DEVNULL) as process:
                 time.sleep(chance.uniform(0.1, 0.7))
                 process.send_signal(signal.SIGTERM if number % 10 == 9 else signal.SIGKILL)
+        submit("short", kills)  # the last daemon goes by name, so it has taken up the lasting ones when this one runs
         with subprocess.Popen([*daemon, "--until-empty"], stdout=subprocess.DEVNULL) as process:
-            wait_until(lambda: len(list(tmp_path.glob("*.ran"))) + len(list(tmp_path.glob("*.record"))) >= kills)
+            wait_until((tmp_path / f"short{kills}.ran").exists)
             wait_until(lambda: all(path.with_suffix(".record").exists() for path in tmp_path.glob("limited*.json")))
             over.touch()
             assert process.wait(120) == 0
