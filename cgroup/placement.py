@@ -30,11 +30,16 @@ def _new_lock() -> None:
 os.register_at_fork(after_in_child=_new_lock)
 
 
+def job_part(job: str) -> str:
+    """What the path of each of a job's steps has, between the collector's own cgroup and the step's."""
+    return f"/{_BASE}/job_{job}/"
+
+
 def make_step(hierarchy: Hierarchy, job: str, step: str, about_to_make: Callable[[str], None]) -> OwnCgroup:
     """Raises FileExistsError if the step is there already. `about_to_make` gets the path before anything is made."""
     with _moving:
         own = _own_folder(hierarchy)
-        path = f"{own}/{_BASE}/job_{job}/step_{step}"
+        path = f"{own}{job_part(job)}step_{step}"
         about_to_make(path)
         try:
             # Slurm gives a user their task's folder, and keeps the file by which a process could be moved out of it.

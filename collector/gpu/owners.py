@@ -10,7 +10,6 @@ from jobacct.collector.gpu.folder import StepEntry
 from jobacct.collector.host import procfs
 
 _SLACK_S = 0.02  # /proc rounds a start to a tick
-_MOST_ANCESTORS = 256
 _REMEMBERED_S = 3.0  # the driver's last sample of a process can come after its end
 
 
@@ -53,7 +52,7 @@ def _places(
 ) -> Iterator[tuple[str, str | None]]:
     parts = (folder or "").split("/")
     around = ["/".join(parts[:length]) for length in range(len(parts), 1, -1)]
-    line = _line_of(process) if any(entry.processes for entry in steps.values()) else []
+    line = procfs.line_of(process) if any(entry.processes for entry in steps.values()) else []
     for key, entry in steps.items():
         elders = (
             known
@@ -64,13 +63,3 @@ def _places(
         elder = next(elders, None)
         if entry.cgroup in around if entry.cgroup else elder:
             yield key, next(filter(None, map(entry.task_cgroups.get, around)), elder.task if elder else None)
-
-
-def _line_of(process: procfs.Stat) -> list[procfs.Stat]:
-    """It and its ancestors."""
-    line = [process]
-    while len(line) < _MOST_ANCESTORS and (parent := procfs.status(line[-1].parent)):
-        if parent.start_ticks > line[-1].start_ticks:
-            break
-        line.append(parent)
-    return line

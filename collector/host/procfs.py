@@ -2,13 +2,14 @@
 
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from jobacct.cgroup import linux
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _IS_EXITING, _FORKED_NO_EXEC = 0x4, 0x40  # PF_EXITING, PF_FORKNOEXEC
+_MOST_ANCESTORS = 256
 
 
 class Stat(NamedTuple):
@@ -156,9 +157,14 @@ def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
 
 
-def ancestors(pid: int) -> Iterator[int]:
-    while (found := status(pid)) and (pid := found.parent):
-        yield pid
+def line_of(process: Stat) -> list[Stat]:
+    """It and its ancestors."""
+    line = [process]
+    while len(line) < _MOST_ANCESTORS and (parent := status(line[-1].parent)):
+        if parent.start_ticks > line[-1].start_ticks:
+            break
+        line.append(parent)
+    return line
 
 
 def offspring(pid: int) -> list[int]:

@@ -22,8 +22,12 @@ def is_recorded_already(environment: Mapping[str, str], plan: Plan) -> bool:
     job = rest.partition(":")[0]
     if not (pid.isascii() and pid.isdecimal() and len(pid) < 11 and word == _word(int(pid), job, plan)):
         return False
-    in_its_cgroup = os.fsencode(f"/jobacct/job_{job}/") in (procfs.read("self", "cgroup") or b"")
-    return in_its_cgroup or int(pid) in procfs.ancestors(os.getpid())
+    from jobacct.cgroup.placement import job_part  # not on every launch
+
+    if os.fsencode(job_part(job)) in (procfs.read("self", "cgroup") or b""):
+        return True
+    parent = procfs.status(os.getppid())
+    return parent is not None and any(elder.pid == int(pid) for elder in procfs.line_of(parent))
 
 
 def _word(pid: int, job: str, plan: Plan) -> str:
