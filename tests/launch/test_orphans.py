@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shlex
 import signal
 import subprocess
@@ -35,8 +36,10 @@ def test_a_daemon_that_hides_its_origin_is_ended_with_the_step():
 
 @pytest.mark.parametrize(("count", "each_ms"), [(1, 1500), (100, 15)])
 def test_all_the_time_of_orphans_counts_once(count, each_ms):
+    before_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     record, _ = run(f'for i in $(seq {count}); do (env -i setsid "$0" burn {each_ms} &) | cat; done; sleep 0.3')
-    assert near(record["cpu"]["total_s"], 1.5 + 0.002 * count, 0.12)
+    truth_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before_s - record["quality"]["collector_cpu_s"]
+    assert record["cpu"]["total_s"] >= 1.5 and near(record["cpu"]["total_s"], truth_s, 0.12)
     assert record["tasks"][0]["cpu"]["total_s"] == record["cpu"]["total_s"]
     assert record["processes"]["killed"] == 0
 
